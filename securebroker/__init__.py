@@ -1,0 +1,48 @@
+"""An MQTT broker that lets only known clients in and valid messages through, and keeps what it acknowledged.
+
+The names exported here are the public API. Every submodule is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from .errors import (
+    ConfigError,
+    ConnectionFailed,
+    Displaced,
+    Rejected,
+    SecureBrokerError,
+    StoreError,
+    Timeout,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "AsyncSubscription",
+    "Broker",
+    "Client",
+    "ConfigError",
+    "ConnectionFailed",
+    "Displaced",
+    "Message",
+    "Rejected",
+    "SecureBrokerError",
+    "StoreError",
+    "Subscription",
+    "Timeout",
+    "Will",
+    "__version__",
+]
+
+if TYPE_CHECKING:
+    from .client import AsyncClient, AsyncSubscription, Client, Message, Subscription, Will
+    from .server import Broker
+else:
+
+    def __getattr__(name: str) -> object:
+        # Loaded on first use, so that a client never pays for importing the broker.
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(import_module(".server" if name == "Broker" else ".client", __name__), name)

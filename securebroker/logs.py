@@ -1,0 +1,47 @@
+"""Keeps other people's text harmless, and their mistakes from flooding the log."""
+
+import asyncio
+import logging
+
+log = logging.getLogger("securebroker")
+
+MAX_LINES_PER_PERIOD = 20  # enough to see a pattern; the rest of a period's lines are only counted
+PERIOD_S = 10.0
+
+
+def printable(text: str, limit: int = 200) -> str:
+    """`text` as one short line, with control characters escaped."""
+    if len(text) > limit:
+        text = text[:limit] + "..."
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def quoted(text: str, limit: int = 200) -> str:
+    return f"'{printable(text, limit)}'"
+
+
+class ThrottledLog:
+    """Warnings of one kind that peers can cause at will."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._count = 0
+        self._period: asyncio.TimerHandle | None = None
+
+    def warning(self, template: str, *values: object) -> None:
+        if self._period is None:
+            self._period = asyncio.get_running_loop().call_later(PERIOD_S, self.flush)
+        self._count += 1
+        if self._count <= MAX_LINES_PER_PERIOD:
+            log.warning(template, *values)
+
+    def flush(self) -> None:
+        """Ends the period, saying how many lines it left out."""
+        if self._period is not None:
+            self._period.cancel()
+        if self._count > MAX_LINES_PER_PERIOD:
+            log.warning("and %d more %s", self._count - MAX_LINES_PER_PERIOD, self._kind)
+        self._count = 0
+        self._period = None

@@ -1,0 +1,36 @@
+"""A message as the broker holds it, whatever protocol brought it."""
+
+from collections.abc import Iterable
+
+from msgspec import Struct
+
+MEMORY_OVERHEAD_BYTES = 250  # what the Python objects of one envelope cost beyond its `size`
+
+
+class Envelope(Struct, array_like=True, gc=False):
+    """The store writes these fields in this order: add new ones at the end, with a default."""
+
+    topic: str
+    payload: bytes
+    qos: int
+    retain: bool
+    sender: str
+    """The publisher's verified identity."""
+    client_id: str
+    received: float
+    """Seconds since the Unix epoch."""
+    properties: bytes = b""
+    """The MQTT 5 properties that reach subscribers unchanged, already encoded."""
+    lifetime: int | None = None
+    """The Message Expiry Interval, in seconds from `received`."""
+    id: int = 0
+    """Broker-wide and rising in order of acceptance. Only messages that may be stored get one."""
+
+    def expired(self, now: float) -> bool:
+        # A lifetime of 0 still has to outlast the commit, or not even a connected subscriber would get it.
+        return self.lifetime is not None and now - self.received > (self.lifetime or 1)
+
+
+def sizes(messages: Iterable[Envelope]) -> list[int]:
+    """What each message counts for against a limit in bytes."""
+    return [len(message.payload) + len(message.topic) + len(message.properties) for message in messages]
