@@ -1,0 +1,276 @@
+"""Bytes to packets. Whatever can be judged from one packet alone is judged here."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .packets import (
+    V5,
+    V311,
+    Ack,
+    ConnAck,
+    Connect,
+    Disconnect,
+    FilterAck,
+    Packet,
+    PingReq,
+    PingResp,
+    PubAck,
+    PubComp,
+    Publish,
+    PubRec,
+    PubRel,
+    Request,
+    SubAck,
+    Subscribe,
+    UnsubAck,
+    Unsubscribe,
+    Will,
+    name_of,
+)
+from .properties import NO_PROPERTIES, Properties, read_properties
+from .reasons import ProtocolError, Reason, malformed
+from .wire import MAX_VARINT, Reader
+
+_UNKNOWN = 0
+
+
+class Decoder:
+    """Splits a connection's bytes into packets. A server gives no `version`: the CONNECT sets it."""
+
+    __slots__ = ("_max_packet_bytes", "_needed", "_partial", "error", "last_bytes", "version")
+
+    def __init__(self, version: int = _UNKNOWN, max_packet_bytes: int = MAX_VARINT + 5) -> None:
+        self.version = version
+        self.error: ProtocolError | None = None
+        """What ended the stream. The packets before it are good, and `feed` has returned them."""
+        self.last_bytes = 0
+        """The size of the packets that `feed` last returned."""
+        self._max_packet_bytes = max_packet_bytes
+        self._partial = bytearray()
+        self._needed = 0
+
+    def feed(self, data: bytes) -> list[Packet]:
+        """The packets that `data` completes."""
+        packets: list[Packet] = []
+        self.last_bytes = 0
+        if self.error:
+            return packets
+        if self._partial:
+            self._partial += data
+            if len(self._partial) < self._needed:
+                return packets
+            data = bytes(self._partial)
+        try:
+            self.last_bytes = self._split(data, packets)
+            self._partial = bytearray(data[self.last_bytes :])
+        except ProtocolError as error:
+            self.error = error
+        return packets
+
+    def _split(self, data: bytes, packets: list[Packet]) -> int:
+        """Appends the whole packets in `data`, and returns where the first incomplete one begins."""
+        if self.version == _UNKNOWN and data and data[0] != Connect.header:
+            raise ProtocolError("the first packet is not an MQTT CONNECT")  # [MQTT-3.1.0-1]
+        at, size, limit, self._needed = 0, len(data), self._max_packet_bytes, 0
+        while at + 1 < size:
+            first, length, start = data[at], data[at + 1], at + 2
+            if length > 127:
+                if start < size and data[start] < 128:
+                    length, start = length - 128 + data[start] * 128, start + 1
+                elif (digits := _length_digits(data[at + 1 : at + 5])) is None:
+                    break
+                else:
+                    length, start = Reader(digits).varint(), at + 1 + len(digits)
+            end = start + length
+            if end - at > limit:
+                cause = f"a packet of {end - at} bytes is over the limit of {limit}"
+                raise ProtocolError(cause, Reason.PACKET_TOO_LARGE)
+            if end > size:
+                self._needed = end - at
+                break
+            if first >> 4 == 3:
+                packets.append(_publish(first, data, start, end, self.version == V5))
+            elif first == 0x40 and length == 2:
+                packets.append(PubAck(data[start] << 8 | data[start + 1]))
+            else:
+                packets.append(self._other(first, Reader(data[start:end])))
+            at = end
+        return at
+
+    def _other(self, first: int, body: Reader) -> Packet:
+        if first == Connect.header:
+            if self.version != _UNKNOWN:
+                raise ProtocolError("a second CONNECT")  # [MQTT-3.1.0-2]
+            self.version = _protocol_version(body)
+        if first == 0xF0 and self.version == V5:
+            raise ProtocolError("AUTH without an authentication method")
+        if first not in _PARSERS:
+            raise malformed(f"no packet starts with the byte {first:#04x}")  # [MQTT-2.1.3-1]
+        kind, parse = _PARSERS[first]
+        packet = parse(kind, body, self.version == V5)
+        if body.left:
+            raise malformed(f"{name_of(kind)} has {body.left} bytes too many")
+        return packet
+
+
+def _length_digits(head: bytes) -> bytes | None:
+    """The bytes of a remaining length, from up to four that begin with it. None if more are to come."""
+    for count, digit in enumerate(head, 1):
+        if digit < 128:
+            return head[:count]
+    if len(head) == 4:
+        raise malformed("the remaining length is longer than 4 bytes")
+    return None
+
+
+def _publish(first: int, data: bytes, start: int, end: int, v5: bool) -> Publish:
+    """Works on offsets instead of a Reader, since nearly all traffic comes through here."""
+    qos = first >> 1 & 3
+    try:
+        at = start + 2 + (data[start] << 8 | data[start + 1])
+        topic = data[start + 2 : at].decode()
+        packet_id = 0
+        if qos:
+            packet_id = data[at] << 8 | data[at + 1]
+            at += 2
+        properties = NO_PROPERTIES
+        if v5 and data[at]:
+            rest = Reader(data[at:end])
+            properties = read_properties(rest, "PUBLISH")
+            at = end - rest.left
+        elif v5:
+            at += 1
+    except IndexError:
+        at = end + 1
+    except UnicodeDecodeError:
+        raise malformed("the topic is not UTF-8") from None
+    if at > end:
+        raise malformed("PUBLISH is cut short")
+    if qos == 3 or first & 0x0E == 0x08:  # [MQTT-3.3.1-4] [MQTT-3.3.1-2]
+        raise malformed("PUBLISH has QoS 3, or DUP at QoS 0")
+    if qos and not packet_id:
+        raise ProtocolError("PUBLISH has the packet identifier 0")  # [MQTT-2.2.1-3]
+    if "\0" in topic:
+        raise malformed("the topic holds a NUL character")
+    if "+" in topic or "#" in topic:  # [MQTT-3.3.2-2]
+        raise ProtocolError("a topic to publish to cannot hold + or #", Reason.TOPIC_NAME_INVALID)
+    if not topic and properties.topic_alias is None:
+        raise ProtocolError("PUBLISH has neither a topic nor an alias")
+    return Publish(topic, data[at:end], qos, first & 1 == 1, packet_id, first & 8 == 8, properties)
+
+
+def _properties(kind: type[Packet], body: Reader, v5: bool) -> Properties:
+    return read_properties(body, name_of(kind)) if v5 else NO_PROPERTIES
+
+
+def _packet_id(body: Reader) -> int:
+    if packet_id := body.uint16():
+        return packet_id
+    raise ProtocolError("the packet identifier is 0")  # [MQTT-2.2.1-3]
+
+
+def _protocol_version(body: Reader) -> int:
+    name, level = body.string(), body.byte()
+    if name == "MQTT" and level in (V311, V5):
+        return level
+    if name in ("MQTT", "MQIsdp"):
+        cause = f"protocol level {level} is not spoken here; use MQTT 3.1.1 or 5"
+        raise ProtocolError(cause, Reason.UNSUPPORTED_PROTOCOL_VERSION)
+    raise malformed("the protocol name is not MQTT")
+
+
+def _connect(kind: type[Connect], body: Reader, v5: bool) -> Connect:
+    flags, keep_alive = body.byte(), body.uint16()
+    has_will, will_qos, will_retain = flags & 0x04, flags >> 3 & 3, bool(flags & 0x20)
+    if flags & 1 or will_qos == 3 or (not has_will and (will_qos or will_retain)):
+        raise malformed("CONNECT has flags that MQTT forbids")  # [MQTT-3.1.2-3] [MQTT-3.1.2-11..13]
+    if flags & 0xC0 == 0x40 and not v5:
+        raise malformed("CONNECT has a password but no user name")
+    properties = _properties(kind, body, v5)
+    if properties.auth_data is not None and properties.auth_method is None:
+        raise ProtocolError("CONNECT has authentication data but no method")
+    client_id = body.string()
+    will = None
+    if has_will:
+        will_properties = read_properties(body, "will") if v5 else NO_PROPERTIES
+        will = Will(body.string(), body.binary(), will_qos, will_retain, will_properties)
+        if not will.topic or "+" in will.topic or "#" in will.topic:
+            raise ProtocolError("the will's topic is empty or holds + or #", Reason.TOPIC_NAME_INVALID)
+    username = body.string() if flags & 0x80 else None
+    password = body.binary() if flags & 0x40 else None
+    return kind(V5 if v5 else V311, client_id, bool(flags & 2), keep_alive, will, username, password, properties)
+
+
+def _connack(kind: type[ConnAck], body: Reader, v5: bool) -> ConnAck:
+    flags, code = body.byte(), body.byte()
+    if flags > 1:
+        raise malformed("CONNACK has reserved flags set")
+    # A 3.1.1 server refuses an MQTT 5 client in its own format, which has no properties.
+    return kind(bool(flags), code, _properties(kind, body, v5 and body.left > 0))
+
+
+def _outcome(kind: type[Packet], body: Reader, v5: bool) -> tuple[int, Properties]:
+    code = body.byte() if v5 and body.left else 0
+    return code, _properties(kind, body, v5 and body.left > 0)
+
+
+def _ack(kind: type[Ack], body: Reader, v5: bool) -> Ack:
+    return kind(body.uint16(), *_outcome(kind, body, v5))
+
+
+def _disconnect(kind: type[Disconnect], body: Reader, v5: bool) -> Disconnect:
+    return kind(*_outcome(kind, body, v5))
+
+
+def _subscribe(kind: type[Subscribe], body: Reader, v5: bool) -> Subscribe:
+    packet = kind(_packet_id(body), [], _properties(kind, body, v5))
+    while body.left:
+        topic_filter, options = body.string(), body.byte()
+        if options & (0xC0 if v5 else 0xFC):
+            raise malformed("SUBSCRIBE has reserved options set")  # [MQTT-3.8.3-5]
+        request = Request(topic_filter, options & 3, bool(options & 4), bool(options & 8), options >> 4)
+        if 3 in (request.qos, request.retain_handling):
+            raise ProtocolError("SUBSCRIBE asks for QoS 3 or retain handling 3")
+        packet.requests.append(request)
+    if not packet.requests:
+        raise ProtocolError("SUBSCRIBE has no filter")  # [MQTT-3.8.3-2]
+    if len(packet.properties.subscription_ids) > 1:
+        raise ProtocolError("SUBSCRIBE has more than one subscription identifier")
+    return packet
+
+
+def _unsubscribe(kind: type[Unsubscribe], body: Reader, v5: bool) -> Unsubscribe:
+    packet = kind(_packet_id(body), [], _properties(kind, body, v5))
+    while body.left:
+        packet.filters.append(body.string())
+    if not packet.filters:
+        raise ProtocolError("UNSUBSCRIBE has no filter")  # [MQTT-3.10.3-2]
+    return packet
+
+
+def _filter_ack(kind: type[FilterAck], body: Reader, v5: bool) -> FilterAck:
+    packet_id, properties = body.uint16(), _properties(kind, body, v5)
+    return kind(packet_id, list(body.take(body.left)), properties)
+
+
+def _empty(kind: type[Packet], body: Reader, v5: bool) -> Packet:
+    return kind()
+
+
+_Parser = Callable[[Any, Reader, bool], Packet]
+_KINDS: dict[type[Packet], _Parser] = {
+    Connect: _connect,
+    ConnAck: _connack,
+    PubAck: _ack,
+    PubRec: _ack,
+    PubRel: _ack,
+    PubComp: _ack,
+    Subscribe: _subscribe,
+    SubAck: _filter_ack,
+    Unsubscribe: _unsubscribe,
+    UnsubAck: _filter_ack,
+    PingReq: _empty,
+    PingResp: _empty,
+    Disconnect: _disconnect,
+}
+_PARSERS = {kind.header: (kind, parse) for kind, parse in _KINDS.items()}

@@ -1,0 +1,124 @@
+"""Packets to bytes."""
+
+from struct import Struct
+
+from . import wire
+from .packets import (
+    V5,
+    Ack,
+    ConnAck,
+    Connect,
+    Disconnect,
+    FilterAck,
+    Packet,
+    Publish,
+    SubAck,
+    Subscribe,
+    Unsubscribe,
+)
+from .properties import NO_PROPERTIES, Properties, encode_properties
+from .reasons import Reason
+
+_V311_SERVER_UNAVAILABLE = 3
+_V311_CONNACK_CODES: dict[int, int] = {
+    Reason.SUCCESS: 0,
+    Reason.UNSUPPORTED_PROTOCOL_VERSION: 1,
+    Reason.CLIENT_IDENTIFIER_NOT_VALID: 2,
+    Reason.BAD_USER_NAME_OR_PASSWORD: 4,
+    Reason.NOT_AUTHORIZED: 5,
+}
+
+# A first byte, a remaining length of one or two bytes, and a 16-bit number.
+_short_head = Struct(">BBH").pack
+_medium_head = Struct(">BBBH").pack
+
+
+def encode(packet: Packet, version: int) -> bytes:
+    """Raises ValueError for a value that MQTT cannot carry."""
+    if isinstance(packet, Publish):
+        properties = encode_properties(packet.properties) if version == V5 else None
+        flags = packet.dup << 3 | packet.qos << 1 | packet.retain
+        return encode_publish(flags, packet.topic, packet.packet_id, properties, packet.payload)
+    body = _body(packet, version)
+    return wire.byte(packet.header) + wire.varint(len(body)) + body
+
+
+def encode_publish(flags: int, topic: str, packet_id: int, properties: bytes | None, payload: bytes) -> bytes:
+    """A PUBLISH from its parts, as deliveries need no packet object. `properties` is None under 3.1.1."""
+    name = topic.encode()
+    middle = packet_id.to_bytes(2) if packet_id else b""
+    if properties is not None:
+        middle += wire.varint(len(properties)) + properties if properties else b"\0"
+    length = 2 + len(name) + len(middle) + len(payload)
+    if length < 128:
+        head = _short_head(0x30 | flags, length, len(name))
+    elif length < 16384:
+        head = _medium_head(0x30 | flags, length & 127 | 128, length >> 7, len(name))
+    else:
+        head = wire.byte(0x30 | flags) + wire.varint(length) + wire.uint16(len(name))
+    return b"".join((head, name, middle, payload))
+
+
+def encode_success(kind: type[Ack], packet_id: int) -> bytes:
+    """The plain acknowledgement, which is the same in both versions."""
+    return _short_head(kind.header, 2, packet_id)
+
+
+def _body(packet: Packet, version: int) -> bytes:
+    v5 = version == V5
+    match packet:
+        case Ack():
+            return wire.uint16(packet.packet_id) + _outcome(packet.code, packet.properties, v5)
+        case Connect():
+            return _connect(packet)
+        case ConnAck():
+            code = packet.code if v5 else _V311_CONNACK_CODES.get(packet.code, _V311_SERVER_UNAVAILABLE)
+            return bytes([packet.session_present, code]) + _properties(packet.properties, v5)
+        case Subscribe():
+            items = [
+                wire.string(r.filter)
+                + wire.byte(r.qos | r.no_local << 2 | r.retain_as_published << 3 | r.retain_handling << 4)
+                for r in packet.requests
+            ]
+        case Unsubscribe():
+            items = [wire.string(topic_filter) for topic_filter in packet.filters]
+        case FilterAck() if v5:
+            items = [bytes(packet.codes)]
+        case FilterAck():  # 3.1.1 has a single failure code in SUBACK, and no codes in UNSUBACK
+            items = [bytes(min(code, 0x80) for code in packet.codes)] if isinstance(packet, SubAck) else []
+        case Disconnect():
+            return _outcome(packet.code, packet.properties, v5)
+        case _:
+            return b""
+    return wire.uint16(packet.packet_id) + _properties(packet.properties, v5) + b"".join(items)
+
+
+def _properties(properties: Properties, v5: bool) -> bytes:
+    if not v5:
+        return b""
+    encoded = encode_properties(properties)
+    return wire.varint(len(encoded)) + encoded
+
+
+def _outcome(code: int, properties: Properties, v5: bool) -> bytes:
+    """A reason code and properties, each left out where MQTT lets its absence say the same."""
+    if v5 and properties != NO_PROPERTIES:
+        return wire.byte(code) + _properties(properties, v5)
+    return wire.byte(code) if v5 and code else b""
+
+
+def _connect(packet: Connect) -> bytes:
+    v5 = packet.version == V5
+    flags = packet.clean_start << 1
+    payload = wire.string(packet.client_id)
+    if will := packet.will:
+        flags |= 0x04 | will.qos << 3 | will.retain << 5
+        payload += _properties(will.properties, v5) + wire.string(will.topic) + wire.binary(will.payload)
+    if packet.username is not None:
+        flags |= 0x80
+        payload += wire.string(packet.username)
+    if packet.password is not None:
+        flags |= 0x40
+        payload += wire.binary(packet.password)
+    head = wire.string("MQTT") + bytes([packet.version, flags]) + wire.uint16(packet.keep_alive)
+    return head + _properties(packet.properties, v5) + payload

@@ -1,0 +1,95 @@
+"""MQTT's data representations (section 1.5)."""
+
+from .reasons import malformed
+
+MAX_VARINT = 268_435_455
+
+
+class Reader:
+    """Takes values from the front of one packet's body."""
+
+    __slots__ = ("_at", "_data")
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._at = 0
+
+    @property
+    def left(self) -> int:
+        return len(self._data) - self._at
+
+    def take(self, count: int) -> bytes:
+        start = self._at
+        self._at += count
+        if self._at > len(self._data):
+            raise malformed("a field runs past the end of the packet")
+        return self._data[start : self._at]
+
+    def byte(self) -> int:
+        return self.take(1)[0]
+
+    def uint16(self) -> int:
+        return int.from_bytes(self.take(2))
+
+    def uint32(self) -> int:
+        return int.from_bytes(self.take(4))
+
+    def varint(self) -> int:
+        value = 0
+        for shift in (0, 7, 14, 21):
+            byte = self.byte()
+            value |= (byte & 127) << shift
+            if byte < 128:
+                return value
+        raise malformed("a variable byte integer is longer than 4 bytes")
+
+    def binary(self) -> bytes:
+        return self.take(self.uint16())
+
+    def string(self) -> str:
+        try:
+            text = self.binary().decode()
+        except UnicodeDecodeError:
+            raise malformed("a string is not UTF-8") from None  # [MQTT-1.5.4-1]
+        if "\0" in text:
+            raise malformed("a string holds a NUL character")  # [MQTT-1.5.4-2]
+        return text
+
+    def pair(self) -> tuple[str, str]:
+        return self.string(), self.string()
+
+
+def byte(value: int) -> bytes:
+    return value.to_bytes(1)
+
+
+def uint16(value: int) -> bytes:
+    return value.to_bytes(2)
+
+
+def uint32(value: int) -> bytes:
+    return value.to_bytes(4)
+
+
+def varint(value: int) -> bytes:
+    if value < 128:
+        return value.to_bytes(1)
+    if value > MAX_VARINT:
+        raise ValueError(f"MQTT cannot carry more than {MAX_VARINT} bytes in a packet")
+    return (value & 127 | 128).to_bytes(1) + varint(value >> 7)
+
+
+def binary(value: bytes) -> bytes:
+    if len(value) > 0xFFFF:
+        raise ValueError(f"MQTT cannot carry a field of {len(value)} bytes; the limit is 65535")
+    return len(value).to_bytes(2) + value
+
+
+def string(value: str) -> bytes:
+    if "\0" in value:
+        raise ValueError("MQTT cannot carry a NUL character in a string")
+    return binary(value.encode())
+
+
+def pair(value: tuple[str, str]) -> bytes:
+    return string(value[0]) + string(value[1])
