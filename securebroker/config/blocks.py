@@ -1,0 +1,133 @@
+"""Parses the block syntax of `blocks.lark`, and says in plain words what is wrong with a file."""
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+
+from lark import Lark, Token, Transformer, UnexpectedInput
+
+from ..errors import ConfigError
+from ..logs import quoted
+from ..topics import filter_problem
+
+
+@dataclass(frozen=True, slots=True)
+class Word:
+    """A piece of a file, and where it stood."""
+
+    text: str
+    source: str
+    line: int
+    column: int
+
+    @property
+    def place(self) -> str:
+        return f"{self.source}:{self.line}:{self.column}"
+
+    def error(self, problem: str) -> ConfigError:
+        return ConfigError(f"{self.place}: {problem}")
+
+
+@dataclass(frozen=True, slots=True)
+class Setting:
+    name: Word
+    value: Word
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    filter: Word
+    settings: list[Setting]
+
+
+def parse_blocks(text: str, source: str) -> list[Block]:
+    """`source` names the text in errors. Filters lose their brackets, and values their quotes."""
+    text += "\n"
+    seen: list[Token] = []
+    try:
+        parser = _parser().parse_interactive(text)
+        for token in parser.iter_parse():
+            if token.type != "_NEWLINE":
+                seen.append(token)
+        parsed: list[list[Token]] = parser.feed_eof()  # type: ignore[no-untyped-call]
+    except UnexpectedInput as error:
+        raise _explain(error, seen, text, source) from None
+    return [_block(header, rules, source) for header, *rules in parsed]
+
+
+class _Flatten(Transformer[Token, list[list[Token]]]):
+    """Makes each block a list: its header, then each name and value in turn."""
+
+    def start(self, blocks: list[list[Token]]) -> list[list[Token]]:
+        return blocks
+
+    def block(self, parts: list[Token | list[Token]]) -> list[Token]:
+        return [token for part in parts for token in (part if isinstance(part, list) else [part])]
+
+    def rule(self, name_and_value: list[Token]) -> list[Token]:
+        return name_and_value
+
+
+@cache
+def _parser() -> Lark:
+    grammar = files(__package__).joinpath("blocks.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", transformer=_Flatten())
+
+
+def _word(text: str, token: Token, source: str) -> Word:
+    return Word(text, source, token.line or 1, token.column or 1)
+
+
+def _unquote(text: str) -> str:
+    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+
+
+def _block(header: Token, rules: list[Token], source: str) -> Block:
+    text = header[1:-1].strip() if header.startswith("[") and header.endswith("]") else str(header)
+    topic_filter = _word(_unquote(text), header, source)
+    # A header that only looks right would match no topic, and its rules would silently never apply.
+    if text == header and (text.startswith("[") or (text.endswith("]") and "[" not in text)):
+        raise topic_filter.error(f"the brackets of {quoted(text)} do not enclose it; write [FILTER] or FILTER")
+    if text == topic_filter.text and text.startswith(("'", '"', "\u201c", "\u2018")):
+        raise topic_filter.error(f"the quote in {quoted(text)} is not closed; a filter needs no quotes")
+    if not topic_filter.text.isprintable():
+        raise topic_filter.error(f"the filter {quoted(text)} holds an invisible character; type it again")
+    if problem := filter_problem(topic_filter.text):
+        raise topic_filter.error(f"{quoted(text)} is not a topic filter: {problem}")
+    settings = [
+        Setting(_word(str(name), name, source), _word(_unquote(str(value)), value, source))
+        for name, value in zip(rules[::2], rules[1::2], strict=True)
+    ]
+    return Block(topic_filter, settings)
+
+
+def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) -> ConfigError:
+    """Works out what the writer meant from the last token that made sense."""
+    culprit = getattr(error, "token", None)
+    if seen and seen[-1] is culprit:
+        seen.pop()
+    at_end = culprit is not None and culprit.type == "$END"
+    found = "" if at_end else text[error.pos_in_stream or 0 :].partition("\n")[0]
+    here = Word(found, source, error.line, error.column)
+    if not seen or seen[-1].type == "_CLOSE":
+        if found.startswith("{"):
+            return here.error("this { has no topic filter before it; for every topic write [#], as # starts a comment")
+        return here.error(f"unexpected {quoted(found)} outside a block; remove it, or start a block with a filter")
+    last = _word(str(seen[-1]), seen[-1], source)
+    header = next(_word(str(token), token, source) for token in reversed(seen) if token.type == "HEADER")
+    unclosed = f"the block {quoted(header.text)} of line {header.line} is not closed"
+    match seen[-1].type:
+        case "HEADER" if "=" in last.text:
+            return last.error(f"the rule {quoted(last.text)} is outside a block; put it between {{ and }}")
+        case "HEADER":
+            return last.error(f"no {{ follows the filter {quoted(last.text)}; put its rules between {{ and }}")
+        case "NAME" if "/" in last.text or text[seen[-1].end_pos :].lstrip().startswith("{"):
+            return last.error(f"{unclosed}; write }} before this line")
+        case "NAME":
+            return last.error(f"no = follows {quoted(last.text)}; write a rule as name=value")
+        case "_EQUALS":
+            return last.error(f"{quoted(seen[-2])} has no value; write one after =, quoted if it starts with # or ;")
+        case _ if at_end:
+            return header.error(f"{unclosed}; end it with }}")
+        case _:
+            return here.error(f"unexpected {quoted(found)}: {unclosed}; write name=value or }}")

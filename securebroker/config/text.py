@@ -1,0 +1,65 @@
+"""The one place where a user's text file is read, however their editor saved it."""
+
+import codecs
+import re
+from pathlib import Path
+
+from ..errors import ConfigError
+
+MAX_FILE_BYTES = 64 * 2**20  # a larger file is the wrong file, and is refused unread
+
+_BOMS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_LINE_END = re.compile("\r\r?\n|[\r\x85\u2028\u2029]")
+_CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
+
+
+def read_bytes(path: Path, what: str) -> bytes:
+    """`what` names the file's purpose in an error, as in "the constraints file"."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except OSError as error:
+        raise ConfigError(f"cannot read {what} {path.absolute()}: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"{what} {path.absolute()} is over {MAX_FILE_BYTES >> 20} MiB; is it the right file?")
+    return data
+
+
+def read_text(path: Path, what: str) -> str:
+    return decode(read_bytes(path, what), str(path.absolute()))
+
+
+def decode(data: bytes, source: str) -> str:
+    """Text from UTF-8, UTF-16 or UTF-32, tidied."""
+    encoding = _encoding_of(data)
+    try:
+        return tidy(data.decode(encoding), source)
+    except UnicodeDecodeError as error:
+        line = _LINE_END.sub("\n", data[: error.start].decode(encoding, "replace")).count("\n") + 1
+        problem = f"the byte {data[error.start]:#04x} is not {encoding.upper()}"
+        raise ConfigError(f"{source}:{line}: {problem}; save the file as UTF-8") from None
+
+
+def tidy(text: str, source: str) -> str:
+    """`text` with plain line ends, and without byte order marks or the end-of-file mark of DOS."""
+    text = _LINE_END.sub("\n", text).replace("\ufeff", "").removesuffix("\x1a")
+    if control := _CONTROL.search(text):
+        line = text.count("\n", 0, control.start()) + 1
+        problem = f"the control character {ord(control[0]):#04x} is not text"
+        raise ConfigError(f"{source}:{line}: {problem}; remove it, or save the file as UTF-8")
+    return text
+
+
+def _encoding_of(data: bytes) -> str:
+    for mark, encoding in _BOMS:
+        if data.startswith(mark):
+            return encoding
+    # UTF-16 with no mark gives itself away by the zero half of its first character.
+    if len(data) >= 2 and data[:2].count(0) == 1:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"

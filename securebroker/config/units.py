@@ -1,0 +1,33 @@
+"""Quantities as people write them. Each parser raises ValueError, saying what to write."""
+
+import re
+from collections.abc import Mapping
+from fractions import Fraction
+
+from ..logs import quoted
+
+_QUANTITY = re.compile(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)")
+_SIZES = {"": 1, "b": 1, "kib": 2**10, "mib": 2**20, "gib": 2**30}
+_DURATIONS = {"": 1, "s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def parse_size(text: str) -> int:
+    return _parse(text, _SIZES, "a size; write whole bytes, as in 512, 64KiB or 4MiB")
+
+
+def parse_duration(text: str) -> int:
+    return _parse(text, _DURATIONS, "a duration; write whole seconds, as in 30s, 5m, 12h or 7d")
+
+
+def parse_count(text: str) -> int:
+    return _parse(text, {"": 1}, "a whole number")
+
+
+def _parse(text: str, units: Mapping[str, int], expected: str) -> int:
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    # A fraction needs a unit: a bare 1.000 is a thousand in much of the world.
+    if match and match[2] in units and ("." not in match[1] or units[match[2]] > 1):
+        value = Fraction(match[1]) * units[match[2]]
+        if value.denominator == 1:
+            return int(value)
+    raise ValueError(f"{quoted(text)} is not {expected}")
