@@ -1,0 +1,99 @@
+"""The ways to read a payload. Each returns a value, or raises Unreadable to say what came instead."""
+
+import json
+import math
+import re
+from collections import Counter
+from typing import Any
+
+import msgspec
+
+from ..logs import quoted
+
+MAX_JSON_DEPTH = 100  # deeper documents are refused: they overflow the stack of schema validation
+MAX_NUMBER_BYTES = 1000  # longer numbers are refused: converting digits takes quadratic time
+EXCERPT_CHARS = 40
+
+_INTEGER = re.compile(rb"[+-]?[0-9]+")
+_DECIMAL = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_decode_json = msgspec.json.Decoder().decode
+_encode_json = msgspec.json.Encoder().encode
+
+
+class Unreadable(Exception):
+    """Its text completes the sentence "got ..."."""
+
+
+def excerpt(payload: bytes) -> str:
+    if not payload:
+        return "an empty payload"
+    return quoted(payload[: 4 * EXCERPT_CHARS + 1].decode(errors="backslashreplace"), EXCERPT_CHARS)
+
+
+def read_text(payload: bytes) -> str:
+    try:
+        return payload.decode()
+    except UnicodeDecodeError as error:
+        raise Unreadable(f"{excerpt(payload)}, which is not UTF-8 at byte {error.start}") from None
+
+
+def read_bool(payload: bytes) -> bool:
+    if payload not in (b"true", b"false"):
+        raise Unreadable(f"{excerpt(payload)}, which is neither true nor false")
+    return payload == b"true"
+
+
+def read_number(payload: bytes) -> int | float:
+    """A finite number in ASCII decimal. Python's own parsers also take `nan`, `1_0` and Arabic digits."""
+    if len(payload) <= MAX_NUMBER_BYTES:
+        if _INTEGER.fullmatch(payload):
+            return int(payload)
+        if _DECIMAL.fullmatch(payload) and math.isfinite(value := float(payload)):
+            return value
+    raise Unreadable(f"{excerpt(payload)}, which is not a number")
+
+
+def read_json(payload: bytes) -> Any:
+    try:
+        document = _decode_json(payload)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        cause = str(error).removeprefix("JSON is malformed: ")
+        raise Unreadable(f"{excerpt(payload)}, which is not JSON ({cause})") from None
+    except RecursionError:
+        raise _too_deep() from None
+    if len(payload) > 2 * MAX_JSON_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_JSON_DEPTH:
+        _check_depth(document)
+    # The decoder keeps the last of two equal keys, where a subscriber's may keep the first, unvalidated one.
+    # A lost key takes a colon with it, so counting colons clears nearly every document without a second parse.
+    colons = payload.count(b":")
+    if type(document) is dict and colons == len(document):
+        return document
+    if colons and (b"\\u003" in payload or colons != _encode_json(document).count(b":")):
+        _check_keys(payload)
+    return document
+
+
+def _too_deep() -> Unreadable:
+    return Unreadable(f"JSON nested more than {MAX_JSON_DEPTH} deep")
+
+
+def _check_depth(document: Any) -> None:
+    level = [document]
+    for _ in range(MAX_JSON_DEPTH + 1):
+        containers = [item for item in level if type(item) in (dict, list)]
+        if not containers:
+            return
+        level = [child for item in containers for child in (item.values() if type(item) is dict else item)]
+    raise _too_deep()
+
+
+def _check_keys(payload: bytes) -> None:
+    def refuse_repeats(pairs: list[tuple[str, Any]]) -> None:
+        if len(dict(pairs)) < len(pairs):
+            [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+            raise Unreadable(f"JSON with the key {quoted(key, EXCERPT_CHARS)} twice")
+
+    try:
+        json.loads(payload, object_pairs_hook=refuse_repeats, parse_int=len)
+    except RecursionError:  # the depth of a value that lost to a repeated key has not been checked
+        raise _too_deep() from None
