@@ -1,0 +1,128 @@
+"""The operations that the core asks of a store, and the rows that pass between them."""
+
+from collections.abc import Collection
+from typing import Protocol
+
+from msgspec import Struct, field
+
+from ..message import Envelope
+
+
+class SessionRow(Struct):
+    identity: str
+    client_id: str
+    expiry_s: int | None
+    """How long the session outlives its connection. None is for ever."""
+    left_at: float | None
+    """When its last connection ended. None while it has one."""
+    sequence: int
+    """How many packet identifiers it has given out."""
+    drops: dict[str, int]
+
+
+class SubscriptionRow(Struct, frozen=True):
+    qos: int
+    no_local: bool = False
+    retain_as_published: bool = False
+    identifier: int | None = None
+
+
+class FlightRow(Struct):
+    """A delivery that has begun and is not yet acknowledged."""
+
+    sequence: int
+    message_id: int
+    size: int
+    qos: int
+    retain: bool
+    identifiers: tuple[int, ...]
+    released: bool
+    """QoS 2: the subscriber has the message, and only PUBREL and PUBCOMP are left."""
+
+
+class WillRow(Struct):
+    message: Envelope
+    delay_s: int
+
+
+class Chunk(Struct):
+    """Consecutive messages of one stream."""
+
+    stream: int
+    stop: int
+    """The position after the last of them."""
+    stop_offset: int
+    """The size of all that the stream has held, up to `stop`."""
+    messages: list[Envelope]
+
+
+class Changes(Struct):
+    """One transaction. A value of None deletes; a session or a stream takes with it all that it owns.
+
+    Keys that are pairs begin with a session's id.
+    """
+
+    sessions: dict[int, SessionRow | None] = field(default_factory=dict)
+    subscriptions: dict[tuple[int, str], SubscriptionRow | None] = field(default_factory=dict)
+    cursors: dict[tuple[int, int], int | None] = field(default_factory=dict)
+    """By stream, the position of the next message to take."""
+    flights: dict[tuple[int, int], FlightRow | None] = field(default_factory=dict)
+    """By sequence."""
+    messages: dict[int, Envelope] = field(default_factory=dict)
+    """What new flights carry, by id. Each is kept once, until its last flight is deleted."""
+    receipts: dict[tuple[int, int], bool | None] = field(default_factory=dict)
+    """By packet identifier, the QoS 2 publishes that await their PUBREL."""
+    wills: dict[int, WillRow | None] = field(default_factory=dict)
+    """By session, durable or not."""
+    retained: dict[str, Envelope | None] = field(default_factory=dict)
+    streams: dict[int, str | None] = field(default_factory=dict)
+    """Each stream's filter."""
+    chunks: list[Chunk] = field(default_factory=list)
+    trims: dict[int, int] = field(default_factory=dict)
+    """By stream, the position below which nothing is needed any more."""
+
+
+class SavedSession(Struct):
+    row: SessionRow
+    subscriptions: dict[str, SubscriptionRow] = field(default_factory=dict)
+    cursors: dict[int, int] = field(default_factory=dict)
+    flights: list[FlightRow] = field(default_factory=list)
+    """In order of sequence."""
+    receipts: set[int] = field(default_factory=set)
+
+
+class SavedStream(Struct):
+    filter: str
+    stop: int
+    stop_offset: int
+
+
+class Snapshot(Struct):
+    """All that a broker starts from. It holds no backlog."""
+
+    sessions: dict[int, SavedSession]
+    streams: dict[int, SavedStream]
+    wills: dict[int, WillRow]
+    retained: list[Envelope]
+    last_message_id: int
+
+
+class Store(Protocol):
+    """Operations take effect in the order that they are called. Each raises StoreError if it cannot."""
+
+    async def open(self) -> Snapshot:
+        """Claims the store for this broker."""
+
+    async def commit(self, changes: Changes) -> None:
+        """Returns once no crash can undo `changes`."""
+
+    async def read_page(self, stream: int, position: int, max_bytes: int) -> list[Envelope]:
+        """The messages from `position` on, up to about `max_bytes`. Empty if that one has been trimmed."""
+
+    async def read_messages(self, ids: Collection[int]) -> dict[int, Envelope]:
+        """Those of `ids` that a flight still carries."""
+
+    async def find_offset(self, stream: int, offset: int) -> int | None:
+        """The position of the first stored message that begins at or after `offset`, in bytes."""
+
+    async def close(self) -> None: ...

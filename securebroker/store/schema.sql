@@ -1,0 +1,87 @@
+-- The store's format. Any change here raises FORMAT_VERSION in sqlite.py and comes with a migration.
+-- A message is a MessagePack array of the fields of Envelope; other blobs are MessagePack too.
+
+CREATE TABLE session (
+    id        INTEGER PRIMARY KEY,
+    identity  TEXT NOT NULL,
+    client_id TEXT NOT NULL,
+    expiry_s  INTEGER,
+    left_at   REAL,
+    sequence  INTEGER NOT NULL,
+    drops     BLOB NOT NULL
+);
+
+CREATE TABLE subscription (
+    session             INTEGER NOT NULL,
+    filter              TEXT NOT NULL,
+    qos                 INTEGER NOT NULL,
+    no_local            INTEGER NOT NULL,
+    retain_as_published INTEGER NOT NULL,
+    identifier          INTEGER,
+    PRIMARY KEY (session, filter)
+) WITHOUT ROWID;
+
+-- The QoS 1 and 2 messages that matched a filter, kept once however many sessions subscribe to it.
+CREATE TABLE stream (
+    id     INTEGER PRIMARY KEY,
+    filter TEXT NOT NULL
+);
+
+CREATE TABLE chunk (
+    stream      INTEGER NOT NULL,
+    stop        INTEGER NOT NULL,
+    stop_offset INTEGER NOT NULL,
+    last_id     INTEGER NOT NULL,
+    messages    BLOB NOT NULL,
+    UNIQUE (stream, stop)
+);
+
+CREATE TABLE cursor (
+    session  INTEGER NOT NULL,
+    stream   INTEGER NOT NULL,
+    position INTEGER NOT NULL,
+    PRIMARY KEY (session, stream)
+) WITHOUT ROWID;
+
+-- A message that a cursor has passed stays here until it is acknowledged.
+CREATE TABLE flight (
+    session     INTEGER NOT NULL,
+    sequence    INTEGER NOT NULL,
+    message     INTEGER NOT NULL,
+    size        INTEGER NOT NULL,
+    qos         INTEGER NOT NULL,
+    retain      INTEGER NOT NULL,
+    identifiers BLOB NOT NULL,
+    released    INTEGER NOT NULL,
+    PRIMARY KEY (session, sequence)
+) WITHOUT ROWID;
+
+CREATE INDEX flight_by_message ON flight (message);
+
+CREATE TABLE message (
+    id      INTEGER PRIMARY KEY,
+    message BLOB NOT NULL
+);
+
+CREATE TRIGGER last_flight_takes_its_message AFTER DELETE ON flight
+WHEN NOT EXISTS (SELECT 1 FROM flight WHERE message = old.message)
+BEGIN
+    DELETE FROM message WHERE id = old.message;
+END;
+
+CREATE TABLE receipt (
+    session   INTEGER NOT NULL,
+    packet_id INTEGER NOT NULL,
+    PRIMARY KEY (session, packet_id)
+) WITHOUT ROWID;
+
+CREATE TABLE will (
+    session INTEGER PRIMARY KEY,
+    delay_s INTEGER NOT NULL,
+    message BLOB NOT NULL
+);
+
+CREATE TABLE retained (
+    topic   TEXT PRIMARY KEY,
+    message BLOB NOT NULL
+);

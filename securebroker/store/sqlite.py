@@ -1,0 +1,142 @@
+"""The store as one SQLite file, used by one thread so that the event loop never waits for the disk."""
+
+import asyncio
+import os
+import sqlite3
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgspec
+
+from ..errors import StoreError
+from ..message import Envelope
+from . import tables
+from .interface import Changes, Snapshot
+
+T = TypeVar("T")
+
+FILE_NAME = "broker.db"
+FORMAT_VERSION = 1
+APPLICATION_ID = int.from_bytes(b"SBRK")
+
+_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",  # a commit is an fsync
+    "fullfsync = ON",  # on macOS, a plain fsync stops at the drive's cache
+    "secure_delete = OFF",  # some builds would write every delivered message a second time, as zeros
+    f"journal_size_limit = {64 * 2**20}",
+)
+
+
+class SqliteStore:
+    def __init__(self, folder: Path) -> None:
+        self.path = folder.absolute() / FILE_NAME
+        self._thread = ThreadPoolExecutor(1, "securebroker-store")
+        self._db: sqlite3.Connection | None = None
+
+    async def open(self) -> Snapshot:
+        await self._run("open", self._connect)
+        return await self._run("open", tables.read_snapshot, self._db)
+
+    async def commit(self, changes: Changes) -> None:
+        await self._run("write", _transaction, self._db, changes)
+
+    async def read_page(self, stream: int, position: int, max_bytes: int) -> list[Envelope]:
+        return await self._run("read", tables.read_page, self._db, stream, position, max_bytes)
+
+    async def read_messages(self, ids: Collection[int]) -> dict[int, Envelope]:
+        return await self._run("read", tables.read_messages, self._db, ids)
+
+    async def find_offset(self, stream: int, offset: int) -> int | None:
+        return await self._run("read", tables.find_offset, self._db, stream, offset)
+
+    async def close(self) -> None:
+        try:
+            await self._run("close", self._disconnect)
+        finally:
+            self._thread.shutdown()
+
+    async def _run(self, verb: str, work: Callable[..., T], *arguments: Any) -> T:
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
+        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
+            raise StoreError(f"cannot {verb} the store {self.path}: {_explain(error)}") from error
+
+    def _connect(self) -> None:
+        self._create_owner_only()
+        db = self._db = sqlite3.connect(self.path, isolation_level=None, timeout=0, cached_statements=64)
+        # The lock is held until the connection closes or the process dies, which keeps a second broker out.
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")
+        db.execute("BEGIN EXCLUSIVE")
+        is_new = self._check_format(db)
+        db.execute("COMMIT")
+        for pragma in _PRAGMAS:
+            db.execute(f"PRAGMA {pragma}")
+        if is_new:
+            schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
+            stamps = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
+            db.executescript(f"BEGIN; {schema} {stamps} COMMIT;")
+
+    def _create_owner_only(self) -> None:
+        folder = self.path.parent
+        if not folder.is_dir():
+            folder.mkdir(mode=0o700, parents=True)
+            _sync_folder(folder.parent)
+        # An existing file is not opened: closing it would release the lock of another broker in this process.
+        with suppress(FileExistsError):
+            self.path.touch(mode=0o600, exist_ok=False)
+
+    def _check_format(self, db: sqlite3.Connection) -> bool:
+        """Whether the file is still empty. Raises if it holds anything but a store of ours."""
+        [(application,)] = db.execute("PRAGMA application_id")
+        [(version,)] = db.execute("PRAGMA user_version")
+        if not db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+            return True
+        if application != APPLICATION_ID:
+            raise StoreError(f"{self.path} belongs to another program; choose another folder with --data")
+        if version != FORMAT_VERSION:
+            raise StoreError(
+                f"the store {self.path} has format {version}, and this version reads format {FORMAT_VERSION}; "
+                "upgrade securebroker"
+            )
+        return False
+
+    def _disconnect(self) -> None:
+        if self._db is not None:
+            self._db.close()
+
+
+def _transaction(db: sqlite3.Connection, changes: Changes) -> None:
+    # A failure stops the broker, and closing the connection then rolls back.
+    db.execute("BEGIN")
+    tables.write(db, changes)
+    db.execute("COMMIT")
+
+
+def _sync_folder(folder: Path) -> None:
+    """Makes a new entry of `folder` outlast a power cut. SQLite does the same for the entries it makes."""
+    if os.name == "posix":
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, FileExistsError):
+        return "its folder's name is taken by a file; choose another with --data"
+    if isinstance(error, OSError):
+        return str(error.strerror)
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith("SQLITE_BUSY"):
+        return "another broker is using it; stop that one, or give this one its own folder with --data"
+    if isinstance(error, msgspec.DecodeError) or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        return f"it is damaged ({error}); restore it from a backup, or move its folder away to start empty"
+    if name.startswith("SQLITE_FULL"):
+        return "the disk is full; free some space and start again"
+    return str(error)

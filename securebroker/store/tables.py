@@ -1,0 +1,188 @@
+"""The SQL that writes changes to the tables of `schema.sql` and reads them back. Every call here blocks."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from itertools import chain
+from sqlite3 import Connection
+from typing import Any, TypeVar
+
+from msgspec import msgpack
+
+from ..message import Envelope, sizes
+from .interface import (
+    Changes,
+    FlightRow,
+    SavedSession,
+    SavedStream,
+    SessionRow,
+    Snapshot,
+    SubscriptionRow,
+    WillRow,
+)
+
+T = TypeVar("T")
+Row = tuple[Any, ...]
+
+MAX_VALUES = 999  # in one statement; the lowest limit that SQLite is built with
+MAX_STATEMENT_BYTES = 2**18  # SQLite copies a statement's blobs, and a cached statement keeps its last ones
+
+_pack = msgpack.encode
+_unpack_message = msgpack.Decoder(Envelope).decode
+_unpack_messages = msgpack.Decoder(list[Envelope]).decode
+
+
+def write(db: Connection, changes: Changes) -> None:
+    """Applies `changes` inside the caller's transaction."""
+    _insert(
+        db,
+        "chunk",
+        ((c.stream, c.stop, c.stop_offset, c.messages[-1].id, _pack(c.messages)) for c in changes.chunks),
+    )
+    _insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
+    _apply(db, "stream", "id", changes.streams, lambda topic_filter: (topic_filter,))
+    _apply(db, "session", "id", changes.sessions, _session_columns)
+    _apply(db, "subscription", "session filter", changes.subscriptions, _subscription_columns)
+    _apply(db, "cursor", "session stream", changes.cursors, lambda position: (position,))
+    _apply(db, "flight", "session sequence", changes.flights, _flight_columns)
+    _apply(db, "receipt", "session packet_id", changes.receipts, lambda _: ())
+    _apply(db, "will", "session", changes.wills, lambda will: (will.delay_s, _pack(will.message)))
+    _apply(db, "retained", "topic", changes.retained, lambda message: (_pack(message),))
+    for table in ("subscription", "cursor", "flight", "receipt"):
+        _delete(db, table, ["session"], _deleted(changes.sessions))
+    _delete(db, "chunk", ["stream"], _deleted(changes.streams))
+    for values, parameters in _batches(changes.trims.items()):
+        db.execute(
+            f"DELETE FROM chunk WHERE rowid IN (SELECT chunk.rowid FROM ({values}) "
+            "CROSS JOIN chunk ON stream = column1 AND stop <= column2)",
+            parameters,
+        )
+
+
+def _session_columns(row: SessionRow) -> Row:
+    return row.identity, row.client_id, row.expiry_s, row.left_at, row.sequence, _pack(row.drops)
+
+
+def _subscription_columns(row: SubscriptionRow) -> Row:
+    return row.qos, row.no_local, row.retain_as_published, row.identifier
+
+
+def _flight_columns(row: FlightRow) -> Row:
+    return row.message_id, row.size, row.qos, row.retain, _pack(row.identifiers), row.released
+
+
+def _apply(db: Connection, table: str, key: str, changes: Mapping[Any, T | None], columns: Callable[[T], Row]) -> None:
+    if changes:
+        _insert(db, table, (_row(k) + columns(value) for k, value in changes.items() if value is not None))
+        _delete(db, table, key.split(), _deleted(changes))
+
+
+def _row(key: object) -> Row:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _deleted(changes: Mapping[Any, object]) -> list[Row]:
+    return [_row(key) for key, value in changes.items() if value is None]
+
+
+def _insert(db: Connection, table: str, rows: Iterable[Row]) -> None:
+    for values, parameters in _batches(rows):
+        db.execute(f"INSERT OR REPLACE INTO {table} {values}", parameters)
+
+
+def _delete(db: Connection, table: str, key: list[str], rows: Iterable[Row]) -> None:
+    for values, parameters in _batches(rows):
+        # Without the SELECT, SQLite scans the table instead of using its index.
+        db.execute(f"DELETE FROM {table} WHERE ({', '.join(key)}) IN (SELECT * FROM ({values}))", parameters)
+
+
+def _batches(rows: Iterable[Row]) -> Iterator[tuple[str, list[Any]]]:
+    """VALUES clauses with their parameters.
+
+    `executemany` gives up the interpreter lock for every row, and waits for the busy event loop each time.
+    """
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += len(row[-1]) if type(row[-1]) is bytes else 0
+        if size >= MAX_STATEMENT_BYTES or (len(batch) + 1) * len(row) > MAX_VALUES:
+            yield _values(batch)
+            batch, size = [], 0
+    if batch:
+        yield _values(batch)
+
+
+def _values(rows: list[Row]) -> tuple[str, list[Any]]:
+    placeholder = f"({','.join('?' * len(rows[0]))})"
+    return "VALUES " + ",".join([placeholder] * len(rows)), list(chain.from_iterable(rows))
+
+
+def read_snapshot(db: Connection) -> Snapshot:
+    [(last_id,)] = db.execute("SELECT coalesce(max(id), 0) FROM message")
+    streams = {}
+    for key, topic_filter in db.execute("SELECT id, filter FROM stream").fetchall():
+        query = "SELECT stop, stop_offset, last_id FROM chunk WHERE stream = ? ORDER BY stop DESC LIMIT 1"
+        stop, stop_offset, newest = db.execute(query, (key,)).fetchone() or (0, 0, 0)
+        streams[key] = SavedStream(topic_filter, stop, stop_offset)
+        last_id = max(last_id, newest)
+    wills = {
+        key: WillRow(_unpack_message(message), delay_s) for key, delay_s, message in db.execute("SELECT * FROM will")
+    }
+    retained = [_unpack_message(message) for (message,) in db.execute("SELECT message FROM retained")]
+    last_id = max([last_id, *(message.id for message in retained)])
+    return Snapshot(_read_sessions(db), streams, wills, retained, last_id)
+
+
+def _read_sessions(db: Connection) -> dict[int, SavedSession]:
+    sessions = {
+        key: SavedSession(SessionRow(identity, client_id, expiry_s, left_at, sequence, msgpack.decode(drops)))
+        for key, identity, client_id, expiry_s, left_at, sequence, drops in db.execute("SELECT * FROM session")
+    }
+    for key, topic_filter, qos, no_local, as_published, identifier in db.execute("SELECT * FROM subscription"):
+        row = SubscriptionRow(qos, bool(no_local), bool(as_published), identifier)
+        sessions[key].subscriptions[topic_filter] = row
+    for key, stream, position in db.execute("SELECT * FROM cursor"):
+        sessions[key].cursors[stream] = position
+    for key, sequence, message, size, qos, retain, identifiers, released in db.execute(
+        "SELECT * FROM flight ORDER BY session, sequence"
+    ):
+        ids = tuple(msgpack.decode(identifiers))
+        sessions[key].flights.append(FlightRow(sequence, message, size, qos, bool(retain), ids, bool(released)))
+    for key, packet_id in db.execute("SELECT * FROM receipt"):
+        sessions[key].receipts.add(packet_id)
+    return sessions
+
+
+def read_page(db: Connection, stream: int, position: int, max_bytes: int) -> list[Envelope]:
+    page: list[Envelope] = []
+    query = "SELECT stop, messages FROM chunk WHERE stream = ? AND stop > ? ORDER BY stop"
+    for stop, packed in db.execute(query, (stream, position)):
+        messages = _unpack_messages(packed)
+        if stop - len(messages) > position:
+            break
+        page += messages[position - stop :]
+        position = stop
+        max_bytes -= len(packed)
+        if max_bytes <= 0:
+            break
+    return page
+
+
+def read_messages(db: Connection, ids: Collection[int]) -> dict[int, Envelope]:
+    return {
+        key: _unpack_message(message)
+        for values, parameters in _batches([(key,) for key in ids])
+        for key, message in db.execute(f"SELECT * FROM message WHERE id IN ({values})", parameters)
+    }
+
+
+def find_offset(db: Connection, stream: int, offset: int) -> int | None:
+    query = "SELECT stop, stop_offset, messages FROM chunk WHERE stream = ? AND stop_offset >= ? ORDER BY stop LIMIT 1"
+    found: tuple[int, int, bytes] | None = db.execute(query, (stream, offset)).fetchone()
+    if found is None:
+        return None
+    position, at, packed = found
+    for size in reversed(sizes(_unpack_messages(packed))):
+        if at - size < offset:
+            break
+        position, at = position - 1, at - size
+    return position

@@ -1,0 +1,141 @@
+import asyncio
+import sqlite3
+import stat
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from securebroker import StoreError
+from securebroker.message import Envelope
+from securebroker.store.interface import Changes, Chunk, FlightRow, SessionRow, SubscriptionRow, WillRow
+from securebroker.store.sqlite import SqliteStore
+
+SESSION = SessionRow("me", "'); DROP TABLE session; --", None, 5.0, 9, {"expired": 2})
+
+
+def message(number):
+    return Envelope("t", b"123456789", 1, False, "me", "id", 1.0, id=number)
+
+
+def flight(sequence, message_id):
+    return FlightRow(sequence, message_id, 10, 2, True, (3, 4), False)
+
+
+def chunks(stream, *stops):
+    """Messages of 10 bytes, each with its position plus one as its id."""
+    spans = zip((0, *stops), stops, strict=False)
+    return [Chunk(stream, stop, 10 * stop, [message(n + 1) for n in range(start, stop)]) for start, stop in spans]
+
+
+def after(*batches, ask=None):
+    """Commits, reopens the store, and returns its snapshot, or else its answer to `ask`."""
+
+    async def session(work):
+        store = SqliteStore(Path("data"))
+        try:
+            return await work(store, await store.open())
+        finally:
+            await store.close()
+
+    async def write(store, _):
+        for changes in batches:
+            await store.commit(changes)
+
+    async def read(store, snapshot):
+        return await ask(store) if ask else snapshot
+
+    asyncio.run(session(write))
+    return asyncio.run(session(read))
+
+
+def full():
+    return Changes(
+        sessions={1: SESSION},
+        subscriptions={(1, "a/#"): SubscriptionRow(2, True, True, 7)},
+        cursors={(1, 4): 2},
+        flights={(1, 8): flight(8, 50)},
+        messages={50: message(50)},
+        receipts={(1, 65535): True},
+        wills={1: WillRow(message(0), 30)},
+        retained={"t": message(60)},
+        streams={4: "a/#"},
+        chunks=chunks(4, 3, 5),
+    )
+
+
+def test_what_is_committed_comes_back():
+    snapshot = after(full())
+    saved = snapshot.sessions[1]
+    assert (saved.row, saved.cursors, saved.receipts) == (SESSION, {4: 2}, {65535})
+    assert saved.subscriptions == {"a/#": SubscriptionRow(2, True, True, 7)}
+    assert saved.flights == [flight(8, 50)]
+    assert (snapshot.wills, snapshot.retained) == ({1: WillRow(message(0), 30)}, [message(60)])
+    assert (snapshot.streams[4].stop, snapshot.streams[4].stop_offset, snapshot.last_message_id) == (5, 50, 60)
+
+
+def test_deleting_owners_leaves_no_row():
+    after(full(), Changes(sessions={1: None}, streams={4: None}, wills={1: None}, retained={"t": None}))
+    with closing(sqlite3.connect("data/broker.db")) as db:
+        tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
+        assert len(tables) == 10
+        assert [name for name in tables if db.execute(f"SELECT * FROM {name}").fetchall()] == []
+
+
+def test_message_stays_until_its_last_flight_goes():
+    shared = Changes(sessions={1: SESSION, 2: SESSION}, messages={5: message(5)})
+    shared.flights = {(1, 0): flight(0, 5), (2, 0): flight(0, 5)}
+    assert after(shared, Changes(flights={(1, 0): None}), ask=lambda s: s.read_messages([5])) == {5: message(5)}
+    assert after(Changes(flights={(2, 0): None}), ask=lambda s: s.read_messages([5])) == {}
+
+
+@pytest.mark.parametrize(
+    ("position", "max_bytes", "ids"), [(4, 1, [5]), (4, 10**6, [5, 6, 7]), (3, 1, [4, 5]), (2, 1, []), (7, 1, [])]
+)
+def test_page_starts_at_its_position_unless_that_is_trimmed(position, max_bytes, ids):
+    changes = Changes(chunks=chunks(1, 3, 5, 7) + chunks(2, 9), trims={1: 4})
+    assert [m.id for m in after(changes, ask=lambda store: store.read_page(1, position, max_bytes))] == ids
+
+
+@pytest.mark.parametrize(("offset", "position"), [(0, 0), (10, 1), (11, 2), (30, 3), (31, 4), (50, 5), (51, None)])
+def test_offset_is_found_to_the_message(offset, position):
+    assert after(Changes(chunks=chunks(1, 3, 5)), ask=lambda store: store.find_offset(1, offset)) == position
+
+
+def test_batch_may_outgrow_one_statement():
+    receipts = {(1, n): True for n in range(1, 3001)}
+    gone = dict.fromkeys(list(receipts)[1:])
+    assert after(Changes(sessions={1: SESSION}, receipts=receipts), Changes(receipts=gone)).sessions[1].receipts == {1}
+
+
+def test_store_is_owner_only():
+    def modes():
+        return {path.name: stat.S_IMODE(path.stat().st_mode) for path in (Path("data"), *Path("data").iterdir())}
+
+    async def while_in_use(store):
+        await store.commit(full())
+        return modes()
+
+    assert after(ask=while_in_use) == {"data": 0o700, "broker.db": 0o600, "broker.db-wal": 0o600}
+
+
+@pytest.mark.parametrize(
+    ("statement", "advice"),
+    [("PRAGMA user_version = 99", "has format 99.*upgrade"), ("PRAGMA application_id = 1", "another program")],
+)
+def test_store_of_another_format_is_left_alone(statement, advice):
+    after(full())
+    with closing(sqlite3.connect("data/broker.db")) as db:
+        db.execute(statement)
+    before = Path("data/broker.db").read_bytes()
+    with pytest.raises(StoreError, match=advice):
+        after()
+    assert Path("data/broker.db").read_bytes() == before
+
+
+def test_damaged_store_is_named_and_kept(tmp_path):
+    Path("data").mkdir()
+    Path("data/broker.db").write_bytes(b"rubbish" * 1000)
+    with pytest.raises(StoreError, match=f"{tmp_path / 'data/broker.db'}: it is damaged"):
+        after()
+    assert Path("data/broker.db").read_bytes() == b"rubbish" * 1000
