@@ -1,0 +1,167 @@
+"""One session's queued messages: its cursors, merged by message id and paged in from disk."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from functools import partial
+from heapq import heappop, heappush
+from itertools import accumulate
+from operator import attrgetter
+from typing import NamedTuple
+
+from ..errors import StoreError
+from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
+from ..store.interface import Changes, Store
+from .delivery import Interest
+from .journal import Journal
+from .ledger import Drop, Ledger
+from .quotas import Quotas
+from .streams import Cursor, Streams
+
+_UNKNOWN = 0  # in place of a message's id; it sorts first, so nothing is taken before it is resolved
+_message_id = attrgetter("id")
+
+
+class Run(NamedTuple):
+    """Consecutive messages that a session receives on the same terms."""
+
+    messages: list[Envelope]
+    sizes: list[int]
+    interest: Interest
+
+
+class _Page(NamedTuple):
+    start: int
+    messages: list[Envelope]
+    memory: int
+
+
+class Backlog:
+    def __init__(
+        self, streams: Streams, journal: Journal, quotas: Quotas, ledger: Ledger, on_page: Callable[[], None]
+    ) -> None:
+        self.loading = False
+        """Nothing can be taken until `on_page` is called."""
+        self._streams = streams
+        self._journal = journal
+        self._quotas = quotas
+        self._ledger = ledger
+        self._on_page = on_page
+        # The cursors that have something to read, as (id of the next message, stream id, its position, cursor).
+        self._heads: list[tuple[int, int, int, Cursor]] = []
+        self._awake: set[Cursor] = set()
+        self._pages: dict[Cursor, _Page] = {}
+        self._moved: dict[Cursor, None] = {}
+
+    def wake(self, cursor: Cursor) -> None:
+        if cursor not in self._awake and cursor.position < cursor.stream.visible:
+            self._awake.add(cursor)
+            heappush(self._heads, (_UNKNOWN, cursor.stream.id, cursor.position, cursor))
+
+    def forget(self, cursor: Cursor) -> None:
+        self._moved.pop(cursor, None)
+        self._pages.pop(cursor, None)
+        if cursor in self._awake:
+            self._awake.remove(cursor)
+            self._heads = sorted(head for head in self._heads if head[3] is not cursor)
+
+    def sleep(self) -> None:
+        """Frees all that only a connected session needs."""
+        self._heads.clear()
+        self._awake.clear()
+        self._pages.clear()
+
+    def apply_floor(self, cursor: Cursor) -> None:
+        if (lost := cursor.stream.floor - cursor.position) > 0:
+            self._ledger.drop(Drop.QUEUE_FULL, lost)
+            self._advance(cursor, lost)
+
+    def take(self, max_count: int, max_bytes: int, max_id: float) -> Run | None:
+        """The next messages, if they are at hand. The first is taken whatever its size."""
+        heads = self._heads
+        while heads and not self.loading:
+            head_id, _, _, cursor = heads[0]
+            self.apply_floor(cursor)
+            messages = self._peek(cursor, max_count)
+            if not messages and cursor.position < cursor.stream.visible:
+                self.loading = True
+                self._journal.background(partial(self._load, cursor, cursor.position))
+            elif not messages:
+                self._requeue(heappop(heads)[3])
+            elif messages[0].id != head_id and len(heads) > 1:
+                heappop(heads)
+                heappush(heads, (messages[0].id, cursor.stream.id, cursor.position, cursor))
+            elif messages[0].id > max_id:
+                break
+            else:
+                heappop(heads)
+                return self._take_from(cursor, messages, max_bytes, max_id)
+        return None
+
+    def _take_from(self, cursor: Cursor, messages: list[Envelope], max_bytes: int, max_id: float) -> Run:
+        heads, interests = self._heads, [cursor.interest]
+        twins = []
+        while heads and heads[0][0] == messages[0].id:  # the same message, through overlapping filters
+            twins.append(heappop(heads))
+        for _, _, position, twin in twins:
+            if twin.position == position:  # or else the floor has just taken it
+                interests.append(twin.interest)
+                self._advance(twin, 1)
+            self._requeue(twin)
+        rival = min(heads[0][0] if heads else max_id + 1, max_id + 1)
+        del messages[1 if twins else bisect_left(messages, rival, key=_message_id) :]
+        weights = sizes(messages)
+        if sum(weights) > max_bytes:
+            count = bisect_left(list(accumulate(weights)), max_bytes) + 1
+            del messages[count:], weights[count:]
+        self._advance(cursor, len(messages))
+        self._requeue(cursor)
+        return Run(messages, weights, Interest.merge(interests))
+
+    def _peek(self, cursor: Cursor, count: int) -> list[Envelope]:
+        stream, position = cursor.stream, cursor.position
+        if position >= stream.tail_start:
+            stop = min(position + count, stream.visible)
+            return stream.tail[position - stream.tail_start : stop - stream.tail_start]
+        page = self._pages.get(cursor)
+        return page.messages[position - page.start : position - page.start + count] if page else []
+
+    def _advance(self, cursor: Cursor, count: int) -> None:
+        cursor.position += count
+        self._streams.note_progress(cursor.stream)
+        if cursor.durable:
+            self._moved[cursor] = None
+        page = self._pages.get(cursor)
+        if page and cursor.position >= min(page.start + len(page.messages), cursor.stream.tail_start):
+            del self._pages[cursor]
+
+    def _requeue(self, cursor: Cursor) -> None:
+        self._awake.remove(cursor)
+        self.wake(cursor)
+
+    async def _load(self, cursor: Cursor, position: int, store: Store) -> None:
+        stream, budget = cursor.stream, self._quotas.max_page_bytes
+        # Decoded, small messages take about four times their packed size.
+        messages = await store.read_page(stream.id, position, budget // 4 // max(1, len(self._heads)))
+        self.loading = False
+        if cursor in self._awake and cursor.position == position:
+            if not messages:
+                raise StoreError(f"the store is damaged: it lacks message {position} of stream {stream.id}")
+            del messages[stream.visible - position :]
+            memory = sum(sizes(messages)) + len(messages) * MEMORY_OVERHEAD_BYTES
+            self._make_room(budget - memory)
+            self._pages[cursor] = _Page(position, messages, memory)
+        self._on_page()
+
+    def _make_room(self, allowed: int) -> None:
+        """Lets go of the pages that are needed last. Their cursors keep their place among the heads."""
+        used = sum(page.memory for page in self._pages.values())
+        if used > allowed:
+            for *_, cursor in sorted(self._heads, reverse=True):
+                if used > allowed and (page := self._pages.pop(cursor, None)):
+                    used -= page.memory
+
+    def save(self, session: int, changes: Changes) -> None:
+        for cursor in self._moved:
+            if cursor.durable:
+                changes.cursors[session, cursor.stream.id] = cursor.position
+        self._moved.clear()

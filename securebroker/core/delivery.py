@@ -1,0 +1,101 @@
+"""What passes between the core and the connection that delivers for it."""
+
+from collections.abc import Hashable, Sequence
+from typing import Protocol
+
+from msgspec import Struct
+
+from ..message import Envelope
+from ..mqtt.packets import MAX_PACKET_ID
+from ..store.interface import SubscriptionRow
+
+
+class Terms(Struct, frozen=True, cache_hash=True):
+    """How a session receives a message."""
+
+    qos: int
+    keep_retain: bool
+    identifiers: tuple[int, ...]
+
+
+class Interest(Struct, frozen=True):
+    """What a session's subscriptions come to, for a topic that they all match."""
+
+    terms: Terms
+    own_terms: Terms | None
+    """For the session's own messages. None if it asked not to get those."""
+
+    @staticmethod
+    def of(subscription: SubscriptionRow) -> "Interest":
+        identifiers = (subscription.identifier,) if subscription.identifier else ()
+        terms = Terms(subscription.qos, subscription.retain_as_published, identifiers)
+        return Interest(terms, None if subscription.no_local else terms)
+
+    @staticmethod
+    def merge(interests: Sequence["Interest"]) -> "Interest":
+        """Overlapping subscriptions get one copy, at the highest QoS. [MQTT-3.3.4-2]"""
+        if len(interests) == 1:
+            return interests[0]
+        terms = _merge([interest.terms for interest in interests])
+        own = [interest.own_terms for interest in interests if interest.own_terms]
+        return Interest(terms, terms if len(own) == len(interests) else _merge(own) if own else None)
+
+
+def _merge(all_terms: Sequence[Terms]) -> Terms:
+    identifiers = sorted({identifier for terms in all_terms for identifier in terms.identifiers})
+    return Terms(
+        max(terms.qos for terms in all_terms),
+        any(terms.keep_retain for terms in all_terms),
+        tuple(identifiers),
+    )
+
+
+class Burst(Struct):
+    """QoS 0 messages that one client sent in a row to the same audience."""
+
+    messages: list[Envelope]
+    encodings: dict[Hashable, bytes]
+    """For outlets, so that those which would encode the burst alike do it once."""
+
+
+class Flight(Struct, gc=False):
+    """A message that has left the queue for one session, until that session acknowledges it."""
+
+    sequence: int
+    """Counts a session's flights from 0. It gives the packet identifier, and the order to resend in."""
+    message: Envelope | None
+    """None while the session is away and only the store has it."""
+    message_id: int
+    size: int
+    qos: int
+    retain: bool
+    identifiers: tuple[int, ...]
+    released: bool = False
+    dup: bool = False
+    saved: bool = False
+
+    @property
+    def packet_id(self) -> int:
+        return self.sequence % MAX_PACKET_ID + 1
+
+
+class Outlet(Protocol):
+    """A session's connection. It calls the outbox's `pump` when it stops being congested."""
+
+    @property
+    def window(self) -> int:
+        """How many unacknowledged messages the client takes."""
+
+    @property
+    def congested(self) -> bool: ...
+
+    def unread_bytes(self) -> int: ...
+
+    def send_burst(self, burst: Burst, terms: Terms) -> int:
+        """Returns how many of the messages were too large for the client."""
+
+    def send_flights(self, flights: list[Flight]) -> list[Flight]:
+        """Returns those that were too large for the client. One that is `released` goes as PUBREL."""
+
+    def displace(self) -> None:
+        """Ends the connection, because another has claimed its session."""

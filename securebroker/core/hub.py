@@ -1,0 +1,54 @@
+"""Puts the parts of the core together."""
+
+from collections.abc import Callable
+
+from ..constraints import Constraints
+from ..store.interface import Snapshot, Store
+from .dispatcher import Dispatcher
+from .journal import Journal
+from .quotas import Quotas
+from .retained import Retained
+from .services import Services
+from .sessions import Sessions
+from .streams import Streams
+
+TICK_S = 0.25  # how late an expiry may be, and how much progress at QoS 1 a crash may undo
+
+
+class Hub:
+    """Its owner runs `journal.run`, and calls `tick` every TICK_S."""
+
+    def __init__(
+        self,
+        store: Store,
+        snapshot: Snapshot,
+        constraints: Constraints,
+        clock: Callable[[], float],
+        quotas: Quotas,
+    ) -> None:
+        self.clock = clock
+        self.quotas = quotas
+        self.journal = Journal(store)
+        self._streams = Streams(self.journal, quotas)
+        self._retained = Retained(self.journal, quotas.max_retained_bytes)
+        self._retained.restore(snapshot.retained)
+        self.dispatcher = Dispatcher(
+            constraints, self._streams, self._retained, quotas, clock, snapshot.last_message_id
+        )
+        self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, clock))
+        self.sessions.restore(snapshot)
+
+    def tick(self) -> None:
+        now = self.clock()
+        self._retained.tick(now)
+        self.sessions.tick(now)
+        self._streams.tick()
+        self.journal.checkpoint()
+
+    def stop(self) -> None:
+        """Makes `journal.run` return once everything is saved. No connection may be left."""
+        self.tick()
+        self.sessions.report_all()
+        self.sessions.reports.flush()
+        self.dispatcher.refusals.flush()
+        self.journal.stop()

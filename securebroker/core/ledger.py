@@ -1,0 +1,31 @@
+"""The count of what one session never received, and why."""
+
+from collections.abc import Callable
+from enum import StrEnum
+
+
+class Drop(StrEnum):
+    """The store keeps these words, and the log shows them."""
+
+    QUEUE_FULL = "queue full"
+    NOT_READING = "not reading"
+    EXPIRED = "expired"
+    TOO_LARGE = "too large"
+
+
+class Ledger:
+    __slots__ = ("drops", "note_trouble")
+
+    def __init__(self, drops: dict[str, int], note_trouble: Callable[[], None]) -> None:
+        self.drops = drops
+        self.note_trouble = note_trouble
+        """Has the session saved and named in the log, soon."""
+
+    def drop(self, why: Drop, count: int) -> None:
+        if count:
+            self.drops[why.value] = self.drops.get(why, 0) + count
+            self.note_trouble()
+
+    def __str__(self) -> str:
+        reasons = ", ".join(f"{count} {why}" for why, count in self.drops.items())
+        return f"dropped {sum(self.drops.values())}" + (f" ({reasons})" if reasons else "")

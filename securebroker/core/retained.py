@@ -1,0 +1,68 @@
+"""The last retained message of each topic: in memory for reading, and in the store for the next run."""
+
+import math
+from collections.abc import Iterator
+
+from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
+from ..topics import TopicTree
+from .journal import Journal
+
+LEVEL_BYTES = 200  # a topic level that shares no trie node costs about this much
+SWEEP_INTERVAL_S = 60.0  # expired messages are never served, so finding them is only about space
+
+
+class Retained:
+    def __init__(self, journal: Journal, max_bytes: int) -> None:
+        self._journal = journal
+        self._max_bytes = max_bytes
+        self._tree: TopicTree[Envelope] = TopicTree()
+        self._mortal: dict[str, Envelope] = {}
+        self._bytes = 0
+        self._swept_at = -math.inf
+
+    def restore(self, messages: list[Envelope]) -> None:
+        for message in messages:
+            self._add(message)
+
+    def holds(self, topic: str) -> bool:
+        return self._tree.get(topic) is not None
+
+    def matching(self, topic_filter: str) -> Iterator[Envelope]:
+        return self._tree.selected_by(topic_filter)
+
+    def update(self, message: Envelope) -> bool:
+        """Keeps `message`, or clears its topic if it is empty. False if there is no room. [MQTT-3.3.1-5..7]"""
+        old = self._tree.get(message.topic)
+        growth = _cost(message) - (_cost(old) if old else 0)
+        if message.payload and growth > 0 and self._bytes + growth > self._max_bytes:
+            return False
+        if old:
+            self._remove(old)
+        if message.payload:
+            self._add(message)
+            self._journal.changes.retained[message.topic] = message
+        if message.qos:  # at QoS 0 nothing is promised, and the next checkpoint will do
+            self._journal.sync()
+        return True
+
+    def tick(self, now: float) -> None:
+        if abs(now - self._swept_at) >= SWEEP_INTERVAL_S:
+            self._swept_at = now
+            for message in [message for message in self._mortal.values() if message.expired(now)]:
+                self._remove(message)
+
+    def _add(self, message: Envelope) -> None:
+        self._tree.put(message.topic, message)
+        self._bytes += _cost(message)
+        if message.lifetime is not None:
+            self._mortal[message.topic] = message
+
+    def _remove(self, message: Envelope) -> None:
+        self._tree.remove(message.topic)
+        self._bytes -= _cost(message)
+        self._mortal.pop(message.topic, None)
+        self._journal.changes.retained[message.topic] = None
+
+
+def _cost(message: Envelope) -> int:
+    return sizes([message])[0] + MEMORY_OVERHEAD_BYTES + LEVEL_BYTES * (message.topic.count("/") + 1)

@@ -1,0 +1,72 @@
+"""All that follows from a topic alone, worked out once and cached."""
+
+from msgspec import Struct
+
+from ..constraints import Constraints, Rule
+from ..logs import quoted
+from ..mqtt.reasons import Reason
+from ..topics import has_wildcards, topic_problem
+from .delivery import Interest
+from .streams import Stream, Streams, Subscriber
+
+ROUTE_BYTES = 400  # what an entry of the cache costs beyond its topic and its audience
+LISTENER_BYTES = 64
+
+
+class Verdict(Struct, frozen=True):
+    code: Reason
+    reason: str = ""
+
+
+class Route(Struct):
+    barred: Verdict | None
+    """Why no client may publish here."""
+    rules: tuple[Rule, ...]
+    streams: list[Stream]
+    audience: list[tuple[Subscriber, Interest]]
+    """The connected subscribers."""
+
+
+class Routes:
+    def __init__(self, constraints: Constraints, streams: Streams, max_bytes: int) -> None:
+        self.cache: dict[str, Route] = {}
+        self._constraints = constraints
+        self._streams = streams
+        self._max_bytes = max_bytes
+        self._bytes = 0
+        streams.watch(self._forget)
+
+    def resolve(self, topic: str) -> Route:
+        if route := self.cache.get(topic):
+            return route
+        streams = self._streams.matching(topic)
+        interests: dict[Subscriber, list[Interest]] = {}
+        for stream in streams:
+            for cursor in stream.readers:
+                interests.setdefault(cursor.subscriber, []).append(cursor.interest)
+        audience = [(subscriber, Interest.merge(overlapping)) for subscriber, overlapping in interests.items()]
+        route = Route(_barred(topic), self._constraints.rules_for(topic), streams, audience)
+        if self._bytes > self._max_bytes:
+            self._forget("#")
+        self._bytes += ROUTE_BYTES + len(topic) + LISTENER_BYTES * len(audience)
+        self.cache[topic] = route
+        return route
+
+    def _forget(self, topic_filter: str) -> None:
+        # Devices that come and go mostly subscribe to a topic of their own, which leaves the others cached.
+        if has_wildcards(topic_filter):
+            self.cache.clear()
+            self._bytes = 0
+        else:
+            self.cache.pop(topic_filter, None)
+
+
+def _barred(topic: str) -> Verdict | None:
+    if problem := topic_problem(topic):
+        return Verdict(Reason.TOPIC_NAME_INVALID, f"{quoted(topic)} is not a topic: {problem}")
+    root = topic.partition("/")[0]
+    if root == "$share":
+        return Verdict(Reason.TOPIC_NAME_INVALID, "$share/ is for subscribing; publish to the topic itself")
+    if root in ("$SYS", "$CONTROL"):
+        return Verdict(Reason.NOT_AUTHORIZED, f"{root}/ is reserved for the broker")
+    return None

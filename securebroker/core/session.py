@@ -1,0 +1,204 @@
+"""One client's state: its subscriptions, and its part in the QoS 2 exchanges of both directions."""
+
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+
+from ..logs import quoted
+from ..message import Envelope
+from ..mqtt.reasons import Reason, is_failure
+from ..store.interface import Changes, SavedSession, SessionRow, SubscriptionRow
+from ..topics import filter_problem
+from .delivery import Interest, Outlet
+from .dispatcher import ACCEPTED
+from .ledger import Ledger
+from .outbox import Outbox
+from .routes import Verdict
+from .services import Services
+from .streams import Cursor, Stream
+from .window import Window
+
+
+class Session:
+    """A durable session is in the store, and outlives its connection. Any other ends with it."""
+
+    def __init__(
+        self,
+        key: int,
+        saved: SavedSession,
+        durable: bool,
+        services: Services,
+        on_trouble: Callable[["Session"], None],
+    ) -> None:
+        self.id = key
+        self.identity = saved.row.identity
+        self.client_id = saved.row.client_id
+        self.durable = durable
+        self.expiry_s = saved.row.expiry_s
+        self.left_at = saved.row.left_at
+        self.receipts = saved.receipts
+        """Identifiers of the QoS 2 publishes that were accepted and await their PUBREL."""
+        self.ledger = Ledger(saved.row.drops, partial(on_trouble, self))
+        self.outbox = Outbox(self, services, self.ledger, Window(saved.row.sequence, saved.flights))
+        self._services = services
+        self._journal = services.journal
+        self._subscriptions = saved.subscriptions
+        # A QoS 0 subscription queues nothing for an absent client, so it has a cursor only while connected.
+        self._cursors: dict[str, Cursor] = {}
+
+    def __str__(self) -> str:
+        return f"{quoted(self.client_id)} ({quoted(self.identity)})"
+
+    @property
+    def queued(self) -> int:
+        """Messages not yet acknowledged. One that overlapping filters match counts for each."""
+        waiting = sum(max(0, c.stream.visible - max(c.position, c.stream.floor)) for c in self._cursors.values())
+        return waiting + len(self.outbox.window.flights)
+
+    def restore_cursor(self, stream: Stream, position: int) -> None:
+        self._services.streams.set_durable(self._open_cursor(stream.filter, position), True)
+
+    def attach(self, outlet: Outlet) -> None:
+        self.left_at = None
+        self.outbox.attach(outlet)
+        for topic_filter in self._subscriptions:
+            self._read(self._cursors.get(topic_filter) or self._open_cursor(topic_filter))
+        self.save_now()
+
+    def detach(self, now: float) -> None:
+        self.left_at = now
+        self.outbox.detach()
+        for topic_filter, cursor in list(self._cursors.items()):
+            if cursor.durable:
+                self._services.streams.set_reading(cursor, False)
+            else:
+                self._close_cursor(topic_filter)
+        if self.durable:
+            self.save_now()
+            self._journal.after(self._unload)
+
+    def end(self) -> None:
+        for topic_filter in list(self._cursors):
+            self._close_cursor(topic_filter)
+        if self.durable:
+            self.durable = False
+            self._journal.changes.sessions[self.id] = None
+            self._journal.sync()
+
+    def subscribe(self, topic_filter: str, options: SubscriptionRow, retain_handling: int) -> Verdict:
+        """Adds or replaces a subscription. A replaced one keeps its backlog. [MQTT-3.8.4-3]"""
+        is_new = topic_filter not in self._subscriptions
+        if problem := filter_problem(topic_filter):
+            return Verdict(Reason.TOPIC_FILTER_INVALID, f"{quoted(topic_filter)} is not a filter: {problem}")
+        if topic_filter.startswith("$share/"):
+            return Verdict(Reason.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, "shared subscriptions are not supported")
+        if is_new and len(self._subscriptions) >= (limit := self._services.quotas.max_subscriptions):
+            return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
+        self._subscriptions[topic_filter] = options
+        cursor = self._cursors.get(topic_filter) or self._open_cursor(topic_filter)
+        cursor.interest = Interest.of(options)
+        self._read(cursor)
+        if self.durable:
+            self._services.streams.set_durable(cursor, options.qos > 0)
+            changes = self._journal.changes
+            changes.subscriptions[self.id, topic_filter] = options
+            changes.cursors[self.id, cursor.stream.id] = cursor.position if cursor.durable else None
+            self.save_now()
+        if retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
+            dispatcher = self._services.dispatcher
+            messages = dispatcher.retained_for(topic_filter, dispatcher.last_id)
+            if first := next(messages, None):
+                self.outbox.replay(topic_filter, chain([first], messages), dispatcher.last_id, cursor.interest)
+        return ACCEPTED
+
+    def unsubscribe(self, topic_filter: str) -> bool:
+        """Ends a subscription and discards its backlog. False if there was none."""
+        if self._subscriptions.pop(topic_filter, None) is None:
+            return False
+        if self.durable:
+            self._journal.changes.subscriptions[self.id, topic_filter] = None
+            self._journal.changes.cursors[self.id, self._cursors[topic_filter].stream.id] = None
+            self.save_now()
+        self._close_cursor(topic_filter)
+        self._journal.after(self.outbox.pump)  # its retained messages may have been holding up others
+        return True
+
+    def publish_once(self, packet_id: int, message: Envelope) -> Verdict:
+        """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]"""
+        if packet_id in self.receipts:
+            return ACCEPTED
+        [verdict] = self._services.dispatcher.publish([message])
+        if not is_failure(verdict.code):
+            self.receipts.add(packet_id)
+            self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
+        return verdict
+
+    def forget_receipt(self, packet_id: int) -> bool:
+        """For a PUBREL. False if the identifier is unknown."""
+        if packet_id not in self.receipts:
+            return False
+        self.receipts.remove(packet_id)
+        self._save_receipt(packet_id, None)  # or after a crash, the identifier's next message would be ignored
+        return True
+
+    def release(self, packet_id: int) -> bool:
+        """For a PUBREC: the client has the message, and must never be sent it again. [MQTT-4.3.3-6]"""
+        window = self.outbox.window
+        flight = window.flights.get(packet_id)
+        if flight is None or flight.qos != 2:
+            return False
+        flight.released = True
+        window.unsent.pop(packet_id, None)
+        if flight.saved:
+            window.save_flight(flight, self.id, self._journal.changes)
+        self.save_now()
+        return True
+
+    def save_soon(self) -> None:
+        if self.durable:
+            self._journal.defer(self)
+
+    def save_now(self) -> None:
+        if self.durable:
+            self._journal.include(self)
+            self._journal.sync()
+
+    def save(self, changes: Changes) -> None:
+        """Cursors and flights are saved together, so each message is either still queued or in flight."""
+        if self.durable:
+            window = self.outbox.window
+            changes.sessions[self.id] = SessionRow(
+                self.identity,
+                self.client_id,
+                self.expiry_s,
+                self.left_at,
+                window.sequence,
+                dict(self.ledger.drops),
+            )
+            self.outbox.backlog.save(self.id, changes)
+            window.save(self.id, changes)
+
+    def _save_receipt(self, packet_id: int, state: bool | None) -> None:
+        if self.durable:
+            self._journal.changes.receipts[self.id, packet_id] = state
+            self._journal.sync()
+
+    def _open_cursor(self, topic_filter: str, position: int | None = None) -> Cursor:
+        interest = Interest.of(self._subscriptions[topic_filter])
+        cursor = self._services.streams.open_cursor(topic_filter, self.outbox, interest, position)
+        self._cursors[topic_filter] = cursor
+        return cursor
+
+    def _read(self, cursor: Cursor) -> None:
+        self._services.streams.set_reading(cursor, True)
+        self.outbox.wake(cursor)
+
+    def _close_cursor(self, topic_filter: str) -> None:
+        cursor = self._cursors.pop(topic_filter)
+        self.outbox.cancel_replay(topic_filter)
+        self.outbox.backlog.forget(cursor)
+        self._services.streams.close_cursor(cursor)
+
+    def _unload(self) -> None:
+        if self.outbox.outlet is None:
+            self.outbox.window.unload()

@@ -1,0 +1,156 @@
+"""All sessions, from CONNECT to expiry, and their wills."""
+
+import math
+from itertools import count
+
+from msgspec import structs
+
+from ..errors import Rejected
+from ..logs import ThrottledLog
+from ..mqtt.reasons import Reason
+from ..store.interface import SavedSession, SessionRow, Snapshot, WillRow
+from .delivery import Outlet
+from .services import Services
+from .session import Session
+
+REPORT_INTERVAL_S = 10.0  # a subscriber in trouble is named at once, and then at most this often
+
+
+class Sessions:
+    def __init__(self, services: Services) -> None:
+        self.reports = ThrottledLog("subscribers are behind or have lost messages")
+        self._services = services
+        self._journal = services.journal
+        # The identity is part of the key, so that nobody can take another's session by guessing its name.
+        self._sessions: dict[tuple[str, str], Session] = {}
+        self._wills: dict[int, WillRow] = {}
+        self._ids = count(1)
+        self._next_deadline = math.inf
+        self._troubled: dict[Session, None] = {}
+        self._reported: set[Session] = set()
+        self._reported_at = -math.inf
+
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        used = {stream for saved in snapshot.sessions.values() for stream in saved.cursors}
+        streams = self._services.streams.restore(snapshot.streams, used)
+        self._ids = count(max([0, *snapshot.sessions, *snapshot.wills]) + 1)
+        self._wills = snapshot.wills
+        now = self._services.clock()
+        for key, saved in snapshot.sessions.items():
+            session = self._add(key, saved, durable=True)
+            for stream, position in saved.cursors.items():
+                session.restore_cursor(streams[stream], position)
+            if session.left_at is None:  # connected when the broker died, so its time away starts now
+                session.left_at = now
+                session.save_soon()
+        for key in sorted(self._wills.keys() - snapshot.sessions.keys()):
+            self._publish_will(key)
+        self._run_deadlines(now)
+
+    def connect(
+        self,
+        identity: str,
+        client_id: str,
+        outlet: Outlet,
+        *,
+        clean: bool,
+        expiry_s: int | None,
+        will: WillRow | None,
+    ) -> tuple[Session, bool]:
+        """Returns the client's session, and whether it was there already. Raises Rejected if there is no room."""
+        key = identity, client_id
+        if (old := self._sessions.get(key)) and old.outbox.outlet:
+            old.outbox.outlet.displace()  # [MQTT-3.1.4-3]
+        if old := self._sessions.get(key):
+            self._meet_deadlines(old, self._services.clock(), end=clean)
+        present = key in self._sessions
+        if not present:
+            if len(self._sessions) >= (limit := self._services.quotas.max_sessions):
+                raise Rejected(f"the broker already holds {limit} sessions", Reason.QUOTA_EXCEEDED)
+            row = SessionRow(identity, client_id, expiry_s, None, 0, {})
+            self._add(next(self._ids), SavedSession(row), durable=expiry_s != 0)
+        session = self._sessions[key]
+        session.expiry_s = expiry_s
+        session.attach(outlet)
+        self._set_will(session.id, will)  # which also cancels one that was waiting out its delay
+        return session, present
+
+    def disconnect(self, session: Session, *, keep_will: bool) -> None:
+        now = self._services.clock()
+        if not keep_will:
+            self._set_will(session.id, None)
+        session.detach(now)
+        self._meet_deadlines(session, now)
+
+    def tick(self, now: float) -> None:
+        if now >= self._next_deadline:
+            self._run_deadlines(now)
+        if abs(now - self._reported_at) >= REPORT_INTERVAL_S:
+            self._reported_at = now
+            self._reported.clear()
+        for session in [session for session in self._troubled if session not in self._reported]:
+            self._report(session)
+            self._reported.add(session)
+
+    def report_all(self) -> None:
+        for session in list(self._troubled):
+            self._report(session)
+
+    def _add(self, key: int, saved: SavedSession, *, durable: bool) -> Session:
+        session = Session(key, saved, durable, self._services, self._note_trouble)
+        self._sessions[session.identity, session.client_id] = session
+        return session
+
+    def _run_deadlines(self, now: float) -> None:
+        self._next_deadline = math.inf
+        for session in list(self._sessions.values()):
+            self._meet_deadlines(session, now)
+
+    def _meet_deadlines(self, session: Session, now: float, *, end: bool = False) -> None:
+        """Publishes an absent session's will and ends it, as each falls due; or both at once, with `end`."""
+        if session.left_at is None:
+            return
+        expires = math.inf if session.expiry_s is None else session.left_at + session.expiry_s
+        will = self._wills.get(session.id)
+        will_due = math.inf if will is None else session.left_at + will.delay_s
+        if end or now >= expires or session.expiry_s == 0:
+            self._end(session, expired=not end and session.expiry_s != 0)
+            will_due, expires = now, math.inf  # [MQTT-3.1.2-8]
+        if now >= will_due or (will and not will.delay_s):
+            self._publish_will(session.id)
+            will_due = math.inf
+        self._next_deadline = min(self._next_deadline, expires, will_due)
+
+    def _end(self, session: Session, *, expired: bool) -> None:
+        if expired and session.queued:
+            self.reports.warning("session %s expired, dropping its backlog of %d", session, session.queued)
+        if session in self._troubled:
+            self._report(session)
+        self._reported.discard(session)
+        del self._sessions[session.identity, session.client_id]
+        session.end()
+
+    def _set_will(self, key: int, will: WillRow | None) -> None:
+        if will is not None:
+            self._wills[key] = will
+        elif self._wills.pop(key, None) is None:
+            return
+        self._journal.changes.wills[key] = will
+        self._journal.sync()
+
+    def _publish_will(self, key: int) -> None:
+        if will := self._wills.get(key):
+            self._set_will(key, None)
+            self._services.dispatcher.publish([structs.replace(will.message, received=self._services.clock())])
+
+    def _note_trouble(self, session: Session) -> None:
+        self._troubled[session] = None
+        session.save_soon()
+
+    def _report(self, session: Session) -> None:
+        del self._troubled[session]
+        state = "connected" if session.outbox.outlet else "absent"
+        self.reports.warning("subscriber %s is %s: backlog %d, %s", session, state, session.queued, session.ledger)
