@@ -1,0 +1,205 @@
+"""One accepted socket as a stream of plain bytes: TLS if the listener has it, and few, large writes."""
+
+import asyncio
+import ssl
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from ..config.settings import format_address
+from ..logs import ThrottledLog
+from ..security.identity import ANONYMOUS
+from .tls import TlsFailure, TlsLayer
+
+HANDSHAKE_TIMEOUT_S = 10.0  # a peer that has not finished TLS by then is cut off
+LINGER_S = 2.0  # how long a closed connection's peer gets to read our last words
+FLUSH_BYTES = 64 * 1024  # output is gathered until the loop's turn ends, or until there is this much
+CONGESTED_BYTES = 256 * 1024  # with this much that the kernel has not taken, queued messages stay queued
+
+
+class Adapter(Protocol):
+    """A wire protocol on a channel."""
+
+    def receive(self, data: bytes) -> None: ...
+
+    def drained(self) -> None:
+        """The channel is no longer congested."""
+
+    def hung_up(self) -> None:
+        """Nothing more will come. The adapter closes the channel when it has said its last."""
+
+    def shut_down(self) -> None: ...
+
+
+class Doorway:
+    """What the channels of one broker share."""
+
+    def __init__(self, max_connections: int | None, adapt: Callable[["Channel", str], Adapter]) -> None:
+        """`adapt` gets each channel with its peer's identity."""
+        self.channels: set[Channel] = set()
+        self.max_connections = max_connections
+        self.adapt = adapt
+        self.accepting = True
+        self.empty = asyncio.Event()
+        self.empty.set()
+        self.refusals = ThrottledLog("connections were refused")
+
+
+class Channel(asyncio.Protocol):
+    def __init__(self, doorway: Doorway, context: ssl.SSLContext | None) -> None:
+        self.peer = "an unknown address"
+        self.congested = False
+        self._doorway = doorway
+        self._tls = TlsLayer(context) if context else None
+        self._loop = asyncio.get_running_loop()
+        self._adapter: Adapter | None = None
+        self._timer: asyncio.TimerHandle | None = None
+        self._output: list[bytes] = []
+        self._output_bytes = 0
+        self._pauses = 0
+        self._closed = False
+        self._peer_is_done = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(high=CONGESTED_BYTES)
+        if address := transport.get_extra_info("peername"):
+            self.peer = format_address(address[0].removeprefix("::ffff:"), address[1])
+        doorway = self._doorway
+        if not doorway.accepting:
+            self.abort()
+        elif doorway.max_connections is not None and len(doorway.channels) >= doorway.max_connections:
+            self._refuse(f"{doorway.max_connections} connections are open; see --max-connections")
+            self.abort()
+        else:
+            doorway.channels.add(self)
+            doorway.empty.clear()
+            if self._tls is None:
+                self._adapter = doorway.adapt(self, ANONYMOUS)
+            else:
+                self._timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self._handshake_timed_out)
+
+    def data_received(self, data: bytes) -> None:
+        if self._closed:
+            return
+        if tls := self._tls:
+            data = self._decrypt(tls, data)
+        if data and self._adapter:
+            self._adapter.receive(data)
+        if tls and tls.ended:
+            self.eof_received()
+
+    def _decrypt(self, tls: TlsLayer, data: bytes) -> bytes:
+        try:
+            data = tls.decrypt(data)
+        except TlsFailure as failure:
+            self._refuse(str(failure))
+            self._output.clear()
+            self.close()
+            if self._adapter:
+                self._adapter.hung_up()
+            return b""
+        if output := tls.take_output():
+            self._transport.write(output)
+        if self._adapter is None and tls.identity is not None:
+            self._cancel_timer()
+            self._adapter = self._doorway.adapt(self, tls.identity)
+        return data
+
+    def eof_received(self) -> bool:
+        self._peer_is_done = True
+        if self._closed or self._adapter is None:
+            self._closed = True
+            self._transport.close()
+        else:
+            self._adapter.hung_up()
+        return True
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closed = True
+        self._cancel_timer()
+        self._doorway.channels.discard(self)
+        if not self._doorway.channels:
+            self._doorway.empty.set()
+        adapter, self._adapter = self._adapter, None
+        if adapter:
+            adapter.hung_up()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        if self._adapter:  # later, as this can be called from within a write
+            self._loop.call_soon(self._adapter.drained)
+
+    def unread_bytes(self) -> int:
+        return self._output_bytes + (self._transport.get_write_buffer_size() if self.congested else 0)
+
+    def write(self, data: bytes) -> None:
+        if not self._output:
+            self._loop.call_soon(self._flush)
+        self._output.append(data)
+        self._output_bytes += len(data)
+        if self._output_bytes >= FLUSH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        data = b"".join(self._output)
+        self._output.clear()
+        self._output_bytes = 0
+        if data and not self._closed and not self._transport.is_closing():
+            self._transport.write(self._tls.encrypt(data) if self._tls else data)
+
+    def pause_reading(self) -> None:
+        """Stops input until `resume_reading` has been called as often."""
+        self._pauses += 1
+        if self._pauses == 1 and not self._closed and not self._transport.is_closing():
+            self._transport.pause_reading()
+
+    def resume_reading(self) -> None:
+        self._pauses -= 1
+        if not self._pauses and not self._transport.is_closing() and not self._peer_is_done:
+            self._transport.resume_reading()
+
+    def shut_down(self) -> None:
+        if self._adapter:
+            self._adapter.shut_down()
+        else:
+            self.abort()
+
+    def close(self) -> None:
+        """Sends what is left, then waits for the peer to close: closing on unread input would reset the
+        connection, and the peer might never learn why it ended.
+        """
+        self._flush()
+        if self._closed or self._transport.is_closing():
+            return
+        self._closed = True
+        if self._tls:
+            self._transport.write(self._tls.close())
+        self._cancel_timer()
+        self._timer = self._loop.call_later(LINGER_S, self.abort)
+        if self._peer_is_done:
+            self._transport.close()
+        elif not self._transport.is_closing():
+            self._transport.resume_reading()
+            try:
+                self._transport.write_eof()
+            except OSError:  # the peer has reset the connection meanwhile
+                self.abort()
+
+    def abort(self) -> None:
+        self._closed = True
+        self._transport.abort()
+
+    def _handshake_timed_out(self) -> None:
+        self._refuse(f"it did not finish the TLS handshake within {HANDSHAKE_TIMEOUT_S:g} s")
+        self.abort()
+
+    def _refuse(self, cause: str) -> None:
+        self._doorway.refusals.warning("refused the connection from %s: %s", self.peer, cause)
+
+    def _cancel_timer(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None

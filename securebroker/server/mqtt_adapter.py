@@ -1,0 +1,323 @@
+"""MQTT 3.1.1 and 5 on a channel: packets in, calls to the core, packets out.
+
+A packet takes effect as it is read. Its answer goes through the journal, which keeps answers in order and holds
+each one until what it promises is on disk.
+"""
+
+import asyncio
+from collections.abc import Callable
+from itertools import groupby
+from operator import attrgetter
+from typing import Any
+
+from ..config.settings import Limits
+from ..core.delivery import Burst, Flight, Terms
+from ..core.dispatcher import ACCEPTED
+from ..core.hub import Hub
+from ..core.routes import Verdict
+from ..core.session import Session
+from ..errors import Rejected
+from ..logs import ThrottledLog, log, printable
+from ..message import MEMORY_OVERHEAD_BYTES, Envelope
+from ..mqtt import packets as mqtt
+from ..mqtt.decode import Decoder
+from ..mqtt.encode import encode, encode_success
+from ..mqtt.properties import NO_PROPERTIES, encode_forwarded
+from ..mqtt.reasons import ProtocolError, Reason, is_failure
+from ..store.interface import SubscriptionRow
+from .channel import Channel
+from .mqtt_connect import RECEIVE_MAXIMUM, max_packet_bytes, negotiate, session_expiry
+from .mqtt_output import MAX_ALIASES, MqttOutput
+
+CONNECT_TIMEOUT_S = 10.0  # a peer that has sent no CONNECT by then is cut off
+MAX_UNREAD_ANSWER_BYTES = 2**20  # a client that has left this much unread is not read either, until it does
+
+_qos_of = attrgetter("qos")
+_PINGRESP = encode(mqtt.PingResp(), mqtt.V5)
+_TLS_HELLO = b"\x16\x03"
+
+
+class MqttAdapter:
+    """Also the Outlet of its session."""
+
+    _session: Session
+    _output: MqttOutput
+
+    def __init__(self, channel: Channel, identity: str, hub: Hub, limits: Limits, faults: ThrottledLog) -> None:
+        self.unread_bytes = channel.unread_bytes
+        self._channel = channel
+        self._identity = identity
+        self._hub = hub
+        self._limits = limits
+        self._faults = faults
+        self._decoder = Decoder(max_packet_bytes=max_packet_bytes(limits))
+        self._connected = self._ended = False
+        self._aliases: dict[int, str] = {}
+        self._unread_answer_bytes = 0
+        self._loop = asyncio.get_running_loop()
+        self._heard_at = self._loop.time()
+        self._patience_s = CONNECT_TIMEOUT_S
+        self._timer = self._loop.call_later(self._patience_s, self._check_silence)
+
+    # What the channel calls
+
+    def receive(self, data: bytes) -> None:
+        if self._ended:
+            return
+        if self._connected:
+            self._heard_at = self._loop.time()
+        received = self._decoder.feed(data)
+        try:
+            for kind, packets in groupby(received, type):
+                self._handle(kind, list(packets))
+                if self._ended:
+                    return
+            if error := self._decoder.error:
+                if not self._connected and data.startswith(_TLS_HELLO):
+                    error = ProtocolError("it speaks TLS, and this port is plain TCP")
+                raise error
+        except ProtocolError as error:
+            self._fail(error.code, str(error))
+            return
+        journal = self._hub.journal
+        if journal.owes(self._channel):
+            journal.batch_bytes += self._decoder.last_bytes + len(received) * MEMORY_OVERHEAD_BYTES
+            if journal.batch_bytes > self._hub.quotas.max_batch_bytes:
+                self._channel.pause_reading()
+                journal.after(self._resume)
+
+    def drained(self) -> None:
+        if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:
+            self._resume()
+        self._unread_answer_bytes = 0
+        if self._connected:
+            self._session.outbox.pump()
+
+    def hung_up(self) -> None:
+        self._end()
+
+    def shut_down(self) -> None:
+        self._end(Reason.SERVER_SHUTTING_DOWN, "the broker is shutting down")
+
+    # What the core calls
+
+    @property
+    def window(self) -> int:
+        return self._output.window
+
+    @property
+    def congested(self) -> bool:
+        return self._channel.congested
+
+    def send_burst(self, burst: Burst, terms: Terms) -> int:
+        data, too_large = self._output.burst(burst, terms)
+        self._channel.write(data)
+        return too_large
+
+    def send_flights(self, flights: list[Flight]) -> list[Flight]:
+        data, too_large = self._output.flights(flights)
+        self._channel.write(data)
+        return too_large
+
+    def displace(self) -> None:
+        self._end(Reason.SESSION_TAKEN_OVER, "another connection took over the session")
+
+    # Packets from the client
+
+    def _handle(self, kind: type[mqtt.Packet], packets: list[Any]) -> None:
+        """Takes a run of packets of one kind. The two kinds that come in floods are handled by the run."""
+        if kind is mqtt.Publish:
+            for qos, run in groupby(packets, _qos_of):
+                self._on_publishes(qos, list(run))
+        elif kind is mqtt.PubAck:
+            self._session.outbox.settle([packet.packet_id for packet in packets], qos=1)
+        elif kind in _HANDLERS:
+            for packet in packets:
+                if not self._ended:
+                    _HANDLERS[kind](self, packet)
+        else:
+            raise ProtocolError(f"a client cannot send {mqtt.name_of(kind)}")
+
+    def _on_connect(self, packet: mqtt.Connect) -> None:
+        hub = self._hub
+        self._output = MqttOutput(packet, hub.clock)
+        try:
+            grant = negotiate(packet, self._identity, self._limits, hub)
+            self._session, present = hub.sessions.connect(
+                self._identity,
+                grant.client_id,
+                self,
+                clean=packet.clean_start,
+                expiry_s=grant.expiry_s,
+                will=grant.will,
+            )
+        except Rejected as refusal:
+            self._faults.warning("refused the CONNECT from %s: %s", self._channel.peer, refusal.reason)
+            self._answer(self._output.answer(mqtt.ConnAck(code=refusal.code), refusal.reason))
+            self._end()
+            return
+        self._connected = True
+        self._answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
+        log.debug("%s connected from %s", self._session, self._channel.peer)
+        self._timer.cancel()
+        if grant.keep_alive_s:
+            self._heard_at = self._loop.time()
+            self._patience_s = 1.5 * grant.keep_alive_s  # [MQTT-3.1.2-22]
+            self._timer = self._loop.call_later(self._patience_s, self._check_silence)
+
+    def _on_publishes(self, qos: int, packets: list[mqtt.Publish]) -> None:
+        hub, identity, client_id = self._hub, self._identity, self._session.client_id
+        now = hub.clock()
+        messages = [Envelope(p.topic, p.payload, qos, p.retain, identity, client_id, now) for p in packets]
+        for packet, message in zip(packets, messages, strict=True):
+            if packet.properties is not NO_PROPERTIES:
+                self._apply_properties(packet, message)
+        if not qos:
+            hub.dispatcher.publish(messages)
+            return
+        if qos == 2:
+            for packet, message in zip(packets, messages, strict=True):
+                self._check_receive_maximum(packet.packet_id)
+                verdict = self._session.publish_once(packet.packet_id, message)
+                self._answer(self._acknowledgement(mqtt.PubRec, packet.packet_id, verdict))
+            return
+        answers = []
+        try:
+            for packet, verdict in zip(packets, hub.dispatcher.publish(messages), strict=True):
+                if verdict is ACCEPTED:
+                    answers.append(encode_success(mqtt.PubAck, packet.packet_id))
+                else:
+                    answers.append(self._acknowledgement(mqtt.PubAck, packet.packet_id, verdict))
+        finally:
+            self._answer(b"".join(answers))
+
+    def _apply_properties(self, packet: mqtt.Publish, message: Envelope) -> None:
+        properties = packet.properties
+        if properties.subscription_ids:
+            raise ProtocolError("a client's PUBLISH cannot have a subscription identifier")  # [MQTT-3.3.4-6]
+        if (alias := properties.topic_alias) is not None:
+            if not 0 < alias <= MAX_ALIASES:
+                raise ProtocolError(f"a topic alias must be from 1 to {MAX_ALIASES}", Reason.TOPIC_ALIAS_INVALID)
+            if not packet.topic and alias not in self._aliases:
+                raise ProtocolError(f"topic alias {alias} has not been given a topic")
+            message.topic = self._aliases[alias] = packet.topic or self._aliases[alias]
+        message.properties, message.lifetime = encode_forwarded(properties), properties.message_expiry
+
+    def _check_receive_maximum(self, packet_id: int) -> None:
+        """Only QoS 2 is held to it. Many clients ignore it, and at QoS 1 reading less is limit enough."""
+        receipts = self._session.receipts
+        if len(receipts) >= RECEIVE_MAXIMUM and packet_id not in receipts and self._output.version == mqtt.V5:
+            cause = f"more than {RECEIVE_MAXIMUM} QoS 2 publishes await their PUBREL"
+            raise ProtocolError(cause, Reason.RECEIVE_MAXIMUM_EXCEEDED)
+
+    def _acknowledgement(self, kind: type[mqtt.Ack], packet_id: int, verdict: Verdict) -> bytes:
+        if self._output.version == mqtt.V5:
+            return self._output.answer(kind(packet_id, verdict.code), verdict.reason)
+        # 3.1.1 cannot say no. Resending an invalid message is futile, but one that found no room may yet fit.
+        if verdict.code == Reason.QUOTA_EXCEEDED:
+            raise ProtocolError(verdict.reason, verdict.code)
+        return encode_success(kind, packet_id)
+
+    def _on_pubrel(self, packet: mqtt.PubRel) -> None:
+        known = self._session.forget_receipt(packet.packet_id)
+        self._answer(self._output.answer(mqtt.PubComp(packet.packet_id, _found(known))))
+
+    def _on_pubrec(self, packet: mqtt.PubRec) -> None:
+        if is_failure(packet.code):  # the exchange ends here, and the message is not resent [MQTT-4.4.0-2]
+            self._session.outbox.settle([packet.packet_id], qos=2)
+        else:
+            known = self._session.release(packet.packet_id)
+            self._answer(self._output.answer(mqtt.PubRel(packet.packet_id, _found(known))))
+
+    def _on_pubcomp(self, packet: mqtt.PubComp) -> None:
+        self._session.outbox.settle([packet.packet_id], qos=2)
+
+    def _on_subscribe(self, packet: mqtt.Subscribe) -> None:
+        identifier = next(iter(packet.properties.subscription_ids), None)
+        codes, reason = [], ""
+        for request in packet.requests:
+            options = SubscriptionRow(request.qos, request.no_local, request.retain_as_published, identifier)
+            verdict = self._session.subscribe(request.filter, options, request.retain_handling)
+            codes.append(verdict.code or request.qos)
+            if verdict.code:
+                self._faults.warning("refused a subscription of %s: %s", self._session, verdict.reason)
+                reason = reason or verdict.reason
+        self._answer(self._output.answer(mqtt.SubAck(packet.packet_id, codes), reason))
+
+    def _on_unsubscribe(self, packet: mqtt.Unsubscribe) -> None:
+        codes: list[int] = [
+            Reason.SUCCESS if self._session.unsubscribe(topic_filter) else Reason.NO_SUBSCRIPTION_EXISTED
+            for topic_filter in packet.filters
+        ]
+        self._answer(self._output.answer(mqtt.UnsubAck(packet.packet_id, codes)))
+
+    def _on_pingreq(self, _: mqtt.PingReq) -> None:
+        self._answer(_PINGRESP)
+
+    def _on_disconnect(self, packet: mqtt.Disconnect) -> None:
+        if (expiry_s := packet.properties.session_expiry) is not None:
+            if expiry_s and self._session.expiry_s == 0:
+                raise ProtocolError("a session that was to end with its connection cannot be kept after all")
+            self._session.expiry_s = session_expiry(expiry_s, self._limits)
+        self._end(keep_will=packet.code != Reason.SUCCESS)  # [MQTT-3.14.4-3]
+
+    # The connection's own life
+
+    def _answer(self, data: bytes) -> None:
+        self._hub.journal.reply(self._channel, data)
+        if self._channel.congested:
+            before = self._unread_answer_bytes
+            self._unread_answer_bytes += len(data)
+            if before <= MAX_UNREAD_ANSWER_BYTES < self._unread_answer_bytes:
+                self._channel.pause_reading()
+
+    def _resume(self) -> None:
+        self._heard_at = self._loop.time()  # a client is not silent while it is we who do not listen
+        self._channel.resume_reading()
+
+    def _check_silence(self) -> None:
+        left_s = self._heard_at + self._patience_s - self._loop.time()
+        if left_s > 0.001:
+            self._timer = self._loop.call_later(left_s, self._check_silence)
+        else:
+            what = "nothing, not even a ping," if self._connected else "no CONNECT"
+            self._fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")
+
+    def _fail(self, code: Reason, cause: str) -> None:
+        who = f"{self._session} at {self._channel.peer}" if self._connected else self._channel.peer
+        self._faults.warning("closed the connection of %s: %s", who, printable(cause, 500))
+        if not self._connected:  # no DISCONNECT may come before a CONNACK [MQTT-3.14.0-1]
+            if code == Reason.UNSUPPORTED_PROTOCOL_VERSION:
+                self._answer(encode(mqtt.ConnAck(code=code), mqtt.V311))
+            elif self._decoder.version == mqtt.V5:
+                self._answer(encode(mqtt.ConnAck(code=code), mqtt.V5))
+        self._end(code, cause)
+
+    def _end(self, code: Reason | None = None, reason: str = "", *, keep_will: bool = True) -> None:
+        """Lets go of the session at once, and of the channel when the answers so far are out."""
+        if self._ended:
+            return
+        self._ended = True
+        self._timer.cancel()
+        if self._connected:
+            self._connected = False
+            if code and self._output.version == mqtt.V5:
+                self._answer(self._output.answer(mqtt.Disconnect(code), reason))
+            self._hub.sessions.disconnect(self._session, keep_will=keep_will)
+        self._hub.journal.after(self._channel.close)
+
+
+def _found(known: bool) -> Reason:
+    return Reason.SUCCESS if known else Reason.PACKET_IDENTIFIER_NOT_FOUND
+
+
+_HANDLERS: dict[type[mqtt.Packet], Callable[[MqttAdapter, Any], None]] = {
+    mqtt.Connect: MqttAdapter._on_connect,
+    mqtt.PubRec: MqttAdapter._on_pubrec,
+    mqtt.PubRel: MqttAdapter._on_pubrel,
+    mqtt.PubComp: MqttAdapter._on_pubcomp,
+    mqtt.Subscribe: MqttAdapter._on_subscribe,
+    mqtt.Unsubscribe: MqttAdapter._on_unsubscribe,
+    mqtt.PingReq: MqttAdapter._on_pingreq,
+    mqtt.Disconnect: MqttAdapter._on_disconnect,
+}

@@ -1,0 +1,91 @@
+"""Turns deliveries into packets for one MQTT client, within the limits that its CONNECT set."""
+
+from collections.abc import Callable
+
+from msgspec import structs
+
+from ..core.delivery import Burst, Flight, Terms
+from ..message import Envelope
+from ..mqtt.encode import encode, encode_publish, encode_success
+from ..mqtt.packets import MAX_PACKET_ID, V5, Ack, ConnAck, Connect, Disconnect, FilterAck, PubRel
+from ..mqtt.properties import encode_property
+from ..mqtt.wire import MAX_VARINT
+
+MAX_ALIASES = 64  # in each direction; further topics go by name
+MAX_ALIASED_TOPIC_CHARS = 1024  # an alias keeps its topic in memory, so a longer one gets none from us
+
+
+class MqttOutput:
+    __slots__ = ("_aliases", "_clock", "_explains", "_max_aliases", "_max_packet_bytes", "version", "window")
+
+    def __init__(self, connect: Connect, clock: Callable[[], float]) -> None:
+        asked = connect.properties
+        self.version = connect.version
+        self.window = asked.receive_maximum or MAX_PACKET_ID
+        self._clock = clock
+        self._max_packet_bytes = asked.maximum_packet_size or MAX_VARINT + 5
+        self._max_aliases = min(asked.topic_alias_maximum or 0, MAX_ALIASES)
+        self._aliases: dict[str, bytes] = {}
+        self._explains = asked.request_problem_info != 0
+
+    def answer(self, packet: Ack | FilterAck | ConnAck | Disconnect, reason: str = "") -> bytes:
+        """`packet`, with `reason` if the client wants it and it fits. [MQTT-3.1.2-29] [MQTT-3.4.2-2]"""
+        if reason and (self._explains or isinstance(packet, ConnAck | Disconnect)):
+            properties = structs.replace(packet.properties, reason_string=reason[:2000])
+            data = encode(structs.replace(packet, properties=properties), self.version)
+            if len(data) <= self._max_packet_bytes:
+                return data
+        return encode(packet, self.version)
+
+    def burst(self, burst: Burst, terms: Terms) -> tuple[bytes, int]:
+        """The packets for `burst`, and how many messages were left out as too large."""
+        key = self.version, terms
+        shared = None if self._max_aliases else burst.encodings.get(key)
+        if shared is not None and len(shared) <= self._max_packet_bytes:
+            return shared, 0
+        keep_retain, identifiers, publish = terms.keep_retain, terms.identifiers, self._publish
+        packets = [publish(message, keep_retain and message.retain, 0, identifiers) for message in burst.messages]
+        data, too_large = b"".join(packets), packets.count(b"")
+        if not self._max_aliases and not too_large:
+            burst.encodings[key] = data
+        return data, too_large
+
+    def flights(self, flights: list[Flight]) -> tuple[bytes, list[Flight]]:
+        """The packets for `flights`, and those that were left out as too large."""
+        packets, too_large = [], []
+        for flight in flights:
+            packet_id = flight.sequence % MAX_PACKET_ID + 1 if flight.qos else 0
+            if flight.released:
+                packets.append(encode_success(PubRel, packet_id))
+                continue
+            assert flight.message is not None
+            flags = flight.dup << 3 | flight.qos << 1 | flight.retain
+            if packet := self._publish(flight.message, flags, packet_id, flight.identifiers):
+                packets.append(packet)
+            else:
+                too_large.append(flight)
+        return b"".join(packets), too_large
+
+    def _publish(self, message: Envelope, flags: int, packet_id: int, identifiers: tuple[int, ...]) -> bytes:
+        """One PUBLISH, or nothing if it would be too large."""
+        topic = message.topic
+        if self.version != V5:
+            return encode_publish(flags, topic, packet_id, None, message.payload)
+        properties = message.properties
+        if message.lifetime is not None:  # [MQTT-3.3.2-6]
+            waited = max(0, int(self._clock() - message.received))
+            properties += encode_property("message_expiry", max(0, message.lifetime - waited))
+        for identifier in identifiers:
+            properties += encode_property("subscription_ids", identifier)
+        if alias := self._aliases.get(topic):
+            packet = encode_publish(flags, "", packet_id, properties + alias, message.payload)
+            if len(packet) <= self._max_packet_bytes:
+                return packet
+        elif len(self._aliases) < self._max_aliases and len(topic) <= MAX_ALIASED_TOPIC_CHARS:
+            alias = encode_property("topic_alias", len(self._aliases) + 1)
+            packet = encode_publish(flags, topic, packet_id, properties + alias, message.payload)
+            if len(packet) <= self._max_packet_bytes:
+                self._aliases[topic] = alias
+                return packet
+        packet = encode_publish(flags, topic, packet_id, properties, message.payload)
+        return packet if len(packet) <= self._max_packet_bytes else b""

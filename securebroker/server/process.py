@@ -1,0 +1,48 @@
+"""A broker that has its process to itself: signals, limits and the interpreter's settings."""
+
+import asyncio
+import gc
+import signal
+import sys
+
+from ..logs import log
+from ..loops import new_event_loop
+from .service import Service
+
+SPARE_FILES = 64  # descriptors for the store, the listeners and the interpreter
+
+
+def serve_until_signalled(service: Service) -> None:
+    _allow_open_files(service.settings.limits.max_connections)
+    # A busy broker makes many short-lived objects and few cycles; by default the collector would run all the time.
+    gc.set_threshold(20_000)
+    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+        runner.run(_serve(service))
+
+
+async def _serve(service: Service) -> None:
+    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if sys.platform == "win32":
+            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
+        else:
+            loop.add_signal_handler(number, stop.set)
+    await service.run(stop)
+
+
+def _allow_open_files(max_connections: int | None) -> None:
+    """Raises the soft limit, often 1024, as far as the system lets it."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = (max_connections or 2**20) + SPARE_FILES
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    try:
+        if soft != resource.RLIM_INFINITY and soft < allowed:
+            resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    except (ValueError, OSError):
+        allowed = soft
+    if max_connections and allowed < wanted:
+        log.info("the system allows about %d connections; raise 'ulimit -n' for more", allowed - SPARE_FILES)

@@ -1,0 +1,134 @@
+import os
+from contextlib import ExitStack
+
+import pytest
+from hypothesis import settings
+from support.programs import BrokerProcess, keep_to_loopback, run
+from support.raw import Raw
+
+from securebroker import Broker
+from securebroker.core.quotas import Quotas
+from securebroker.mqtt.packets import V5, V311
+from securebroker.security.authority import Authority
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
+settings.load_profile("seeded")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI"):
+        report.outcome, report.longrepr = "failed", f"in CI nothing may be skipped: {report.longrepr[2]}"
+    return report
+
+
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
+    """Every test runs in an empty folder, and knows of no broker but its own."""
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("SECUREBROKER_")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture(autouse=True)
+def no_error_in_a_callback(caplog):
+    """An event loop logs what a callback raises, and carries on."""
+    yield
+    assert [record.getMessage() for record in caplog.get_records("call") if record.name == "asyncio"] == []
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture(params=[V311, V5], ids=["3.1.1", "5"])
+def version(request):
+    return request.param
+
+
+@pytest.fixture
+def start(tmp_path, cleanup):
+    """Starts an embedded broker. All those of one test use the same store."""
+
+    def start(constraints="", switches="", line="TCPListener -p 0", **quotas):
+        broker = Broker(f"{line} {switches}", constraints=constraints, data=tmp_path / "data")
+        broker._service._quotas = Quotas(**quotas)
+        return cleanup.enter_context(broker)
+
+    return start
+
+
+@pytest.fixture
+def broker(start):
+    return start()
+
+
+@pytest.fixture
+def dial(cleanup):
+    """Opens a socket to a broker."""
+
+    def dial(broker, version=V5, **options):
+        client = Raw(broker.port, version, **options)
+        cleanup.callback(client.sock.close)
+        return client
+
+    return dial
+
+
+@pytest.fixture
+def connect(dial):
+    """Connects a raw client to a broker."""
+
+    def connect(broker, client_id="", version=V5, tls=None, **options):
+        client = dial(broker, version, tls=tls).connect(client_id, **options)
+        assert client.connack.code == 0
+        return client
+
+    return connect
+
+
+@pytest.fixture
+def launch(tmp_path, cleanup):
+    """Starts a broker process in the test's folder; by default on a free plain port, with no rules."""
+
+    def launch(*arguments, folder=tmp_path, **options):
+        (folder / "constraints.ini").touch()
+        process = BrokerProcess(folder, *(arguments or ("TCPListener", "-p", 0)), **options)
+        cleanup.callback(process.kill)
+        return process.wait_ready()
+
+    return launch
+
+
+@pytest.fixture
+def site(tmp_path, launch):
+    """A broker process with the files that `securebroker init` makes."""
+    assert run("init", cwd=tmp_path).returncode == 0
+    keep_to_loopback(tmp_path)
+    return launch("file", "broker.ini")
+
+
+@pytest.fixture
+def certs(tmp_path):
+    list(Authority(tmp_path / "certs").init())
+    return tmp_path / "certs"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """The time of embedded brokers that start later, moved by hand."""
+
+    class Clock:
+        now = 1_800_000_000.0
+
+        def time(self):
+            return self.now
+
+        def advance(self, seconds):
+            self.now += seconds
+
+    monkeypatch.setattr("securebroker.server.service.time", clock := Clock())
+    return clock

@@ -1,0 +1,12 @@
+import time
+
+PATIENCE_S = 20
+
+
+def wait_until(condition, what="the condition"):
+    """Returns the first true result of `condition`."""
+    deadline = time.monotonic() + PATIENCE_S
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.01)
+    return result

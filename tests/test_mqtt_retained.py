@@ -1,0 +1,98 @@
+import pytest
+
+from securebroker.mqtt import packets as mqtt
+
+
+def test_new_subscriber_gets_the_last_retained_message_of_each_topic(broker, connect, version):
+    publisher = connect(broker, version=version)
+    for topic, payload, qos in [("a/1", b"old", 1), ("a/1", b"new", 2), ("a/2", b"zero", 0), ("b", b"other", 1)]:
+        publisher.publish(topic, payload, qos, retain=True)
+    publisher.publish("a/1", b"not retained")
+    subscriber = connect(broker, version=version)
+    subscriber.subscribe("a/+", 1)
+    seen = {(m.topic, m.payload, m.qos, m.retain) for m in (subscriber.receive(), subscriber.receive())}
+    assert seen == {("a/1", b"new", 1, True), ("a/2", b"zero", 0, True)}
+    subscriber.assert_quiet()
+
+
+def test_empty_retained_message_clears_and_is_delivered(broker, connect):
+    publisher, present = connect(broker), connect(broker)
+    present.subscribe("t")
+    publisher.publish("t", b"x", retain=True)
+    publisher.publish("t", b"", retain=True)
+    assert present.payloads(2) == [b"x", b""]
+    late = connect(broker)
+    late.subscribe("t")
+    late.assert_quiet()
+
+
+@pytest.mark.parametrize("qos", [0, 1])
+@pytest.mark.parametrize("as_published", [False, True])
+def test_live_message_keeps_its_flag_only_if_asked(broker, connect, qos, as_published):
+    subscriber = connect(broker)
+    subscriber.subscribe("t", retain_as_published=as_published)
+    connect(broker).publish("t", qos=qos, retain=True)
+    assert subscriber.receive().retain is as_published
+
+
+@pytest.mark.parametrize(("handling", "counts"), [(0, [1, 1]), (1, [1, 0]), (2, [0, 0])])
+def test_retain_handling(broker, connect, handling, counts):
+    client = connect(broker)
+    client.publish("t", b"x", retain=True)
+    for count in counts:
+        client.subscribe("t", retain_handling=handling)
+        assert client.payloads(count) == [b"x"] * count
+        client.assert_quiet()
+
+
+def test_long_replay_keeps_to_the_window_and_never_ends_on_a_stale_value(broker, connect):
+    publisher, subscriber = connect(broker), connect(broker, receive_maximum=1)
+    for n in range(20):
+        publisher.publish(f"t/{n}", b"old", retain=True)
+    subscriber.subscribe("t/#")
+    first = subscriber.expect(mqtt.Publish)
+    publisher.publish("t/19", b"new", qos=0, retain=True)
+    publisher.assert_quiet()
+    subscriber.assert_quiet()
+    subscriber.send(mqtt.PubAck(first.packet_id))
+    assert subscriber.payloads(19) == [b"old"] * 18 + [b"new"]
+    subscriber.assert_quiet()
+
+
+def test_older_backlog_goes_before_the_retained_messages_of_a_renewed_subscription(broker, connect):
+    subscriber, publisher = connect(broker, receive_maximum=1), connect(broker)
+    subscriber.subscribe("t")
+    for payload in (b"1", b"2", b"3"):
+        publisher.publish("t", payload, retain=True)
+    first = subscriber.expect(mqtt.Publish)
+    subscriber.subscribe("t")
+    subscriber.send(mqtt.PubAck(first.packet_id))
+    assert subscriber.payloads(3) == [b"2", b"3", b"3"]
+
+
+def test_retained_messages_outlast_a_restart(broker, connect):
+    publisher = connect(broker)
+    publisher.publish("gone", retain=True)
+    publisher.publish("gone", b"", retain=True)
+    publisher.publish("kept", b"x", qos=0, retain=True, content_type="a/b")
+    publisher.disconnect()
+    broker.stop()
+    broker.start()
+    subscriber = connect(broker)
+    subscriber.subscribe("#")
+    message = subscriber.receive()
+    assert (message.topic, message.properties.content_type) == ("kept", "a/b")
+    subscriber.assert_quiet()
+
+
+def test_full_retained_store_refuses_more_but_lets_values_change(start, connect):
+    broker = start(max_retained_bytes=1500)
+    client = connect(broker)
+    assert client.publish("a", bytes(500), retain=True).code < 0x80
+    assert client.publish("b", bytes(500), retain=True).code == 0x97
+    assert client.publish("a", b"1" * 500, retain=True).code < 0x80
+    old = connect(broker, version=mqtt.V311)
+    old.send(mqtt.Publish("b", bytes(500), 1, True, 1))
+    assert old.read() is None  # never acknowledged
+    client.publish("a", b"", retain=True)
+    assert client.publish("b", bytes(500), retain=True).code < 0x80

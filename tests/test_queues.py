@@ -1,0 +1,142 @@
+"""Backlogs and their bounds, with small limits. `benchmarks/run memory` measures the real ones."""
+
+import gc
+import re
+import sqlite3
+import threading
+from contextlib import closing
+
+import pytest
+from support.waiting import wait_until
+
+from securebroker.message import Envelope
+from securebroker.mqtt import packets as mqtt
+
+
+def numbered(count, size=1024):
+    return [(b"%d " % n).ljust(size, b"x") for n in range(count)]
+
+
+def messages_in_memory():
+    """Envelopes are not tracked by the collector, but the lists and dicts that hold them are."""
+    holders = [found for found in gc.get_objects() if type(found) in (list, dict)]
+    return len({id(item) for item in gc.get_referents(*holders) if type(item) is Envelope})
+
+
+@pytest.fixture
+def leave(connect):
+    def leave(broker, name="away", *filters):
+        client = connect(broker, name, durable=True)
+        for topic_filter in filters or ["t"]:
+            client.subscribe(topic_filter)
+        client.disconnect()
+
+    return leave
+
+
+def stored_bytes():
+    with closing(sqlite3.connect("data/broker.db")) as db:
+        return db.execute("SELECT total(length(messages)) FROM chunk").fetchone()[0]
+
+
+def test_backlog_stays_on_disk_through_filling_restart_and_draining(broker, connect, leave):
+    leave(broker)
+    payloads, before = numbered(10_000), messages_in_memory()
+    publisher = connect(broker)
+    publisher.publish_many("t", payloads)
+    publisher.disconnect()
+    assert messages_in_memory() - before < 500
+    broker.stop()
+    broker.start()
+    assert messages_in_memory() <= before
+    subscriber = connect(broker, "away", durable=True, receive_maximum=100)
+    assert subscriber.payloads(5000) == payloads[:5000]
+    assert 0 < messages_in_memory() - before < 1000
+    assert subscriber.payloads(5000) == payloads[5000:]
+    subscriber.disconnect()
+    broker.stop()
+    assert stored_bytes() == 0
+
+
+def test_message_is_stored_once_for_all_subscribers_of_a_filter(broker, connect, leave):
+    for n in range(20):
+        leave(broker, f"away-{n}")
+    publisher = connect(broker)
+    publisher.publish_many("t", numbered(100))
+    publisher.disconnect()
+    assert connect(broker, "away-0", durable=True).payloads(100) == numbered(100)
+    broker.stop()
+    assert 100 * 1024 < stored_bytes() < 2 * 100 * 1024
+
+
+@pytest.mark.parametrize("limit", [{"max_queued": 100}, {"max_queued_bytes": 100 * 1025}], ids=["count", "bytes"])
+def test_full_queue_drops_the_oldest_and_counts_them_once(start, connect, leave, caplog, limit):
+    broker = start(**limit)
+    leave(broker)
+    publisher = connect(broker)
+    publisher.publish_many("t", numbered(150))
+    publisher.disconnect()
+    wait_until(lambda: "'away' ('anonymous') is absent: backlog 100, dropped 50 (50 queue full)" in caplog.text)
+    broker.stop()
+    broker.start()
+    connect(broker).publish("t", numbered(151)[150])
+    wait_until(lambda: "backlog 100, dropped 51 (51 queue full)" in caplog.text)
+    assert connect(broker, "away", durable=True).payloads(100) == numbered(151)[51:]
+
+
+def test_flood_on_one_subscription_evicts_nothing_from_another(start, connect, leave):
+    broker = start(max_queued=10)
+    leave(broker, "away", "orders", "telemetry")
+    publisher = connect(broker)
+    publisher.publish("orders", b"order")
+    publisher.publish_many("telemetry", numbered(100))
+    assert connect(broker, "away", durable=True).payloads(11) == [b"order", *numbered(100)[90:]]
+
+
+@pytest.mark.parametrize("durable", [False, True])
+def test_subscriber_that_stops_reading_is_named_and_holds_up_nobody(start, connect, dial, caplog, durable):
+    broker = start(max_unread_bytes=2**19, max_tail_bytes=2**20)
+    stalled = dial(broker, receive_buffer=4096).connect("stalled", durable=durable)
+    healthy, publisher = connect(broker, "healthy"), connect(broker)
+    stalled.subscribe("t")
+    healthy.subscribe("t")
+    payloads, before = numbered(8000), messages_in_memory()
+    for qos in (0, 1):
+        for first in range(0, len(payloads), 200):
+            batch = payloads[first : first + 200]
+            if qos:
+                publisher.publish_many("t", batch)
+            else:
+                publisher.send(*(mqtt.Publish("t", payload) for payload in batch))
+            assert healthy.payloads(200) == batch
+    assert messages_in_memory() - before < 2000
+    report = r"'stalled' \('anonymous'\) is connected: backlog \d+, dropped (\d+) \(\1 not reading\)"
+    wait_until(lambda: re.search(report, caplog.text))
+
+    survivors = 0
+    while (message := stalled.receive()).qos == 0:
+        survivors += 1
+    assert [message.payload, *stalled.payloads(7999)] == payloads
+    broker.stop()
+    assert survivors + int(re.findall(report.replace("is connected", r"is \w+"), caplog.text)[-1]) == 8000
+    assert "healthy" not in caplog.text
+
+
+def test_publishers_are_not_read_while_the_disk_is_behind(start, connect, leave, monkeypatch):
+    from securebroker.store import sqlite
+
+    broker = start(max_batch_bytes=10_000)
+    leave(broker)
+    publisher, disk_is_free, commit = connect(broker), threading.Event(), sqlite._transaction
+    monkeypatch.setattr(sqlite, "_transaction", lambda *arguments: (disk_is_free.wait(), commit(*arguments)))
+    publisher.sock.settimeout(0.5)
+    try:
+        with pytest.raises(TimeoutError):
+            for n in range(1000):
+                publisher.send(mqtt.Publish("t", bytes(100_000), 1, False, n + 1))
+        with pytest.raises(TimeoutError):
+            publisher.read()
+    finally:
+        disk_is_free.set()
+    publisher.sock.settimeout(20)
+    assert publisher.read() == mqtt.PubAck(1)
