@@ -1,0 +1,155 @@
+"""One network connection to a broker: packets in and out, and the pings that prove it alive."""
+
+import asyncio
+from typing import Protocol, cast
+
+from ..errors import ConnectionFailed
+from ..mqtt.decode import Decoder
+from ..mqtt.encode import encode
+from ..mqtt.packets import V5, ConnAck, Connect, Disconnect, Packet, PingReq, PingResp
+from ..mqtt.properties import NO_PROPERTIES
+from .endpoint import Endpoint
+from .faults import Fault, Interruption, from_packet, from_socket
+
+FLUSH_BYTES = 64 * 1024  # output is gathered until the loop's turn ends, or until there is this much
+GOODBYE_TIMEOUT_S = 5.0  # how long the broker gets to take what is still unsent when the client closes
+
+
+class Handler(Protocol):
+    def connected(self, connection: "Connection", session_present: bool) -> None: ...
+
+    def received(self, packet: Packet) -> None: ...
+
+    def drained(self) -> None: ...
+
+    def disconnected(self) -> None: ...
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, endpoint: Endpoint, connect: Connect, handler: Handler) -> None:
+        self.limits = NO_PROPERTIES
+        """What the broker said in its CONNACK."""
+        self.congested = False
+        self._endpoint = endpoint
+        self._connect = connect
+        self._handler = handler
+        self._loop = asyncio.get_running_loop()
+        self._decoder = Decoder(V5)
+        self._transport: asyncio.Transport | None = None
+        self._output = bytearray()
+        self._accepted = False
+        self._answered = asyncio.Event()
+        self._lost = asyncio.Event()
+        self._fault: Fault | None = None
+        self._ping_timer: asyncio.TimerHandle | None = None
+        self._heard = True
+
+    async def open(self, timeout: float | None) -> None:
+        """Returns once the broker has accepted the CONNECT. Raises a Fault."""
+        endpoint = self._endpoint
+        try:
+            async with asyncio.timeout(timeout):
+                await self._loop.create_connection(lambda: self, endpoint.host, endpoint.port, ssl=endpoint.context)
+                await self._answered.wait()
+        except OSError as error:
+            self.abort(from_socket(error, endpoint, answered=False))
+        except asyncio.CancelledError:
+            self.abort(Interruption("the client gave up"))
+            raise
+        if self._fault and not self._accepted:
+            raise self._fault
+
+    async def wait_lost(self) -> Fault:
+        await self._lost.wait()
+        assert self._fault is not None
+        return self._fault
+
+    async def close(self) -> None:
+        """Says goodbye, and waits for the broker to hang up, which shows that it has read everything."""
+        self.send(Disconnect())
+        self._flush()
+        try:
+            async with asyncio.timeout(GOODBYE_TIMEOUT_S):
+                await self._lost.wait()
+        except TimeoutError:
+            pass
+        finally:
+            self.abort(Interruption("the client closed it"))
+
+    def abort(self, fault: Fault) -> None:
+        if self._fault is None:
+            self._fault = fault
+            if self._accepted:
+                self._handler.disconnected()
+        if self._ping_timer:
+            self._ping_timer.cancel()
+        transport, self._transport = self._transport, None
+        if transport:
+            transport.abort()
+        self._answered.set()
+        self._lost.set()
+
+    def send(self, packet: Packet) -> None:
+        self.write(encode(packet, V5))
+
+    def write(self, data: bytes) -> None:
+        if not self._output:
+            self._loop.call_soon(self._flush)
+        self._output += data
+        if len(self._output) >= FLUSH_BYTES:
+            self._flush()
+
+    def _flush(self) -> None:
+        data, self._output = self._output, bytearray()
+        if data and self._transport and not self._transport.is_closing():
+            self._transport.write(bytes(data))
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self.send(self._connect)
+
+    def data_received(self, data: bytes) -> None:
+        self._heard = True
+        for packet in self._decoder.feed(data):
+            if self._fault:
+                return
+            if isinstance(packet, Disconnect) or (isinstance(packet, ConnAck) and packet.code):
+                self.abort(from_packet(packet, self._endpoint))
+            elif self._accepted == isinstance(packet, ConnAck):
+                self.abort(ConnectionFailed(f"{self._endpoint} broke the protocol: CONNACK must come first, once"))
+            elif isinstance(packet, ConnAck):
+                self._accept(packet)
+            elif not isinstance(packet, PingResp):
+                self._handler.received(packet)
+        if not self._accepted and data.startswith(b"\x15\x03") and not self._endpoint.context:
+            self.abort(ConnectionFailed(f"{self._endpoint} speaks TLS; write mqtts://"))
+        elif error := self._decoder.error:
+            self.abort(ConnectionFailed(f"{self._endpoint} does not speak MQTT 5 as it should: {error}"))
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._transport = None
+        self.abort(from_socket(exc, self._endpoint, answered=self._accepted))
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._loop.call_soon(self._handler.drained)
+
+    def _accept(self, connack: ConnAck) -> None:
+        self._accepted = True
+        self.limits = connack.properties
+        imposed = self.limits.server_keep_alive
+        if interval := self._connect.keep_alive if imposed is None else imposed:
+            self._ping_timer = self._loop.call_later(interval, self._ping, interval)
+        self._handler.connected(self, connack.session_present)
+        self._answered.set()
+
+    def _ping(self, interval: int) -> None:
+        if not self._heard:
+            self.abort(Interruption(f"it did not answer a ping within {interval} s"))
+            return
+        self._heard = False
+        self.send(PingReq())
+        self._ping_timer = self._loop.call_later(interval, self._ping, interval)

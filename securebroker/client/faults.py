@@ -1,0 +1,85 @@
+"""Tells the faults that pass from those that last, and puts both into words."""
+
+import os
+import ssl
+
+from ..errors import ConnectionFailed, Displaced, Rejected, SecureBrokerError
+from ..logs import printable
+from ..mqtt.packets import ConnAck, Disconnect
+from ..mqtt.reasons import Reason, describe
+from .endpoint import Endpoint
+
+_PASSING_CODES = {
+    Reason.SUCCESS,
+    Reason.UNSPECIFIED_ERROR,
+    Reason.IMPLEMENTATION_SPECIFIC_ERROR,
+    Reason.SERVER_UNAVAILABLE,
+    Reason.SERVER_BUSY,
+    Reason.SERVER_SHUTTING_DOWN,
+    Reason.KEEP_ALIVE_TIMEOUT,
+    Reason.MESSAGE_RATE_TOO_HIGH,
+    Reason.QUOTA_EXCEEDED,
+    Reason.ADMINISTRATIVE_ACTION,
+    Reason.CONNECTION_RATE_EXCEEDED,
+    Reason.MAXIMUM_CONNECT_TIME,
+}
+_LASTING_ALERTS = {
+    "CERTIFICATE_REQUIRED": "it admits only clients with a certificate; give one",
+    "UNKNOWN_CA": "it does not trust the CA that signed this client's certificate",
+    "CERTIFICATE_EXPIRED": "this client's certificate has expired; issue a new one",
+    "CERTIFICATE_REVOKED": "this client's certificate is revoked",
+    "UNSUPPORTED_CERTIFICATE": "this certificate is not one for a client",
+    "BAD_CERTIFICATE": "it refused this client's certificate; its log says why",
+    "CERTIFICATE_UNKNOWN": "it refused this client's certificate; its log says why",
+    "DECRYPT_ERROR": "it could not verify the signature on this client's certificate",
+    "HANDSHAKE_FAILURE": "it refused the TLS handshake; its log says why",
+    "ACCESS_DENIED": "it denied access",
+    "PROTOCOL_VERSION": "it speaks no TLS from 1.2 on",
+    "WRONG_VERSION_NUMBER": "it does not speak TLS; try mqtt://",
+}
+_HOST_MISMATCH = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+
+
+class Interruption(Exception):
+    """A connection failed in a way that trying again may mend."""
+
+
+Fault = Interruption | SecureBrokerError
+
+
+def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) -> Fault:
+    """`error` is None for the plain end of the stream."""
+    # An SSLError is also an OSError, so it is looked at first.
+    if isinstance(error, ssl.SSLCertVerificationError):
+        advice = "give the CA that signed it"
+        if error.verify_code in _HOST_MISMATCH:
+            advice = "dial a name that it holds, or add this one with 'securebroker certs init --host NAME --force'"
+        cause = error.verify_message.rstrip(".")
+        return ConnectionFailed(f"the certificate of {endpoint} is not trusted: {cause}; {advice}")
+    if isinstance(error, ssl.SSLError):
+        for alert, cause in _LASTING_ALERTS.items():
+            if alert in str(error):
+                return ConnectionFailed(f"cannot connect to {endpoint}: {cause}")
+    if isinstance(error, ConnectionRefusedError):
+        return Interruption("nothing listens there; is the broker running?")
+    if isinstance(error, TimeoutError):
+        return Interruption("it did not answer in time")
+    if error is None or isinstance(error, ConnectionError | ssl.SSLEOFError):
+        other = "mqtt" if endpoint.context else "mqtts"
+        hint = "" if answered else f" without an answer; should the URL begin {other}://? Its log may say more"
+        return Interruption(f"it closed the connection{hint}")
+    code = getattr(error, "errno", None) or 0
+    return Interruption(os.strerror(code) if code > 0 and not isinstance(error, ssl.SSLError) else str(error))
+
+
+def from_packet(packet: ConnAck | Disconnect, endpoint: Endpoint) -> Fault:
+    reason = printable(packet.properties.reason_string or describe(packet.code), 2000)
+    if packet.code == Reason.SESSION_TAKEN_OVER:
+        return Displaced(f"another client connected to {endpoint} with this session's name")
+    if packet.code in _PASSING_CODES:
+        return Interruption(reason)
+    if isinstance(packet, Disconnect):
+        return ConnectionFailed(f"{endpoint} ended the connection: {reason}")
+    if packet.code < Reason.UNSPECIFIED_ERROR:  # the codes of 3.1.1
+        return ConnectionFailed(f"{endpoint} does not speak MQTT 5")
+    return Rejected(reason, packet.code)

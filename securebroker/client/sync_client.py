@@ -1,0 +1,198 @@
+"""The client for programs without asyncio: an AsyncClient on a thread of its own."""
+
+import asyncio
+import threading
+from collections.abc import Coroutine, Iterator, Mapping
+from typing import Any, Self, TypeVar
+
+from ..errors import ConnectionFailed
+from ..loops import new_event_loop
+from .async_client import AsyncClient, Retained, not_connected
+from .endpoint import File
+from .message import Message, Will
+from .subscription import BaseSubscription, Mailbox
+
+T = TypeVar("T")
+
+
+class _Worker:
+    """An event loop on a thread. It keeps the connection alive while the program is busy."""
+
+    def __init__(self) -> None:
+        self._loop = new_event_loop()
+        self._stop = asyncio.Event()
+        self._lock = threading.Lock()
+        self._thread = threading.Thread(target=self._run, name="securebroker-client", daemon=True)
+        self.running = True
+        self._thread.start()
+
+    def call(self, work: Coroutine[Any, Any, T]) -> T:
+        with self._lock:  # or `work` could reach a loop that has just stopped, and never be answered
+            if not self.running:
+                work.close()
+                raise not_connected()
+            future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    def stop(self) -> None:
+        with self._lock:
+            if self.running:
+                self.running = False
+                self._loop.call_soon_threadsafe(self._stop.set)
+        self._thread.join()
+
+    def _run(self) -> None:
+        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+            runner.run(self._serve())
+
+    async def _serve(self) -> None:
+        await self._stop.wait()
+        # The client is closed by now, so the calls that other threads still have under way end at once.
+        await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+
+
+class Subscription(BaseSubscription):
+    """The messages that match a filter, for `for` or `get`."""
+
+    def __init__(self, mailbox: Mailbox, worker: _Worker) -> None:
+        super().__init__(mailbox)
+        self._worker = worker
+
+    def __iter__(self) -> Iterator[Message]:
+        """Acknowledges each message when the loop asks for the next. Ends when the client is closed."""
+        while message := self._take(None):
+            try:
+                yield message
+            except GeneratorExit:
+                self._left_early(message)
+                raise
+            message.ack()
+
+    def get(self, timeout: float | None = None) -> Message:
+        """Acknowledges the message that `get` last returned, and waits for the next. Raises Timeout."""
+        self._before_get()
+        return self._after_get(self._take(timeout))
+
+    def _take(self, timeout: float | None) -> Message | None:
+        try:
+            return self._worker.call(self._mailbox.take(timeout))
+        except ConnectionFailed:
+            if self._worker.running:
+                raise
+            return None
+
+
+class Client:
+    """A connection to a broker that mends itself, in force inside `with`. Any thread may use it.
+
+    The arguments and methods are those of AsyncClient, which describes them.
+    """
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        ca: File | None = None,
+        cert: File | None = None,
+        key: File | None = None,
+        session: str | None = None,
+        session_expiry: int | None = None,
+        will: Will | None = None,
+        keep_alive: int = 60,
+        timeout: float | None = 30.0,
+    ) -> None:
+        self._client = AsyncClient(
+            url,
+            ca=ca,
+            cert=cert,
+            key=key,
+            session=session,
+            session_expiry=session_expiry,
+            will=will,
+            keep_alive=keep_alive,
+            timeout=timeout,
+        )
+        self._worker: _Worker | None = None
+
+    @property
+    def connected(self) -> bool:
+        return self._client.connected
+
+    @property
+    def session_present(self) -> bool:
+        return self._client.session_present
+
+    def connect(self) -> None:
+        if self._worker is not None:
+            raise RuntimeError("this client is already connected")
+        self._worker = _Worker()
+        try:
+            self._worker.call(self._client.connect())
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        worker, self._worker = self._worker, None
+        if worker:
+            try:
+                worker.call(self._client.close())
+            finally:
+                worker.stop()
+
+    def __enter__(self) -> Self:
+        self.connect()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def publish(
+        self,
+        topic: str,
+        payload: object = b"",
+        *,
+        qos: int = 1,
+        retain: bool = False,
+        expiry: int | None = None,
+        properties: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        response_topic: str | None = None,
+        correlation_data: bytes | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Sends bytes and str as they are, and anything else as JSON. Raises Rejected if the broker says no."""
+        self._running_worker().call(
+            self._client.publish(
+                topic,
+                payload,
+                qos=qos,
+                retain=retain,
+                expiry=expiry,
+                properties=properties,
+                content_type=content_type,
+                response_topic=response_topic,
+                correlation_data=correlation_data,
+                timeout=timeout,
+            )
+        )
+
+    def subscribe(
+        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: float | None = None
+    ) -> Subscription:
+        """Returns when the subscription is in force."""
+        worker = self._running_worker()
+        made = worker.call(self._client.subscribe(filter, qos=qos, retained=retained, timeout=timeout))
+        return Subscription(made._mailbox, worker)
+
+    def unsubscribe(self, filter: str, *, timeout: float | None = None) -> None:
+        """Ends a subscription, durable or not, and discards its unread messages."""
+        self._running_worker().call(self._client.unsubscribe(filter, timeout=timeout))
+
+    def _running_worker(self) -> _Worker:
+        if (worker := self._worker) is None:
+            raise not_connected()
+        return worker
