@@ -1,0 +1,55 @@
+"""The command line. Each command imports what it needs when it runs, so that the others start quickly."""
+
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+import typer
+
+from .. import __version__
+from ..errors import ConfigError, Rejected, SecureBrokerError
+from . import broker, certs, messages
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app.add_typer(broker.app)
+app.add_typer(messages.app)
+app.add_typer(certs.app, name="certs")
+
+
+@app.callback(invoke_without_command=True, context_settings={"help_option_names": ["-h", "--help"]})
+def root(
+    context: typer.Context,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+) -> None:
+    """An MQTT broker that lets only known clients in, lets only valid messages through, and keeps what it
+    acknowledged.
+
+    \b
+      securebroker init                     make broker.ini, constraints.ini and certs/
+      securebroker                          run the broker of ./broker.ini
+      securebroker sub 'sensors/#'          print what is published
+      securebroker pub sensors/7/temp 21.5
+
+    Exit codes: 0 done, 1 refused or failed, 2 bad usage or configuration.
+    """
+    if version:
+        print(f"securebroker {__version__}")
+        raise typer.Exit
+    if context.invoked_subcommand is None:
+        broker.serve([])
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character of a message
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    if words:
+        words[0] = broker.command_for(words[0])
+    try:
+        app(messages.shield_numbers(words), prog_name="securebroker")
+    except SecureBrokerError as error:
+        print(f"{'refused' if isinstance(error, Rejected) else 'error'}: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,0 +1,84 @@
+"""Commands that set up, check and run a broker."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import typer
+
+from ..config.line import LISTENER_CLASSES, SWITCHES, listener_class, load_settings
+from ..config.scaffold import write_templates
+from ..logs import log
+
+if TYPE_CHECKING:
+    from ..server.service import Service
+
+app = typer.Typer()
+
+# The words after these commands are a configuration line, which has one parser whether typed or in a file.
+_TAKES_A_LINE = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": ["--help"]}
+
+
+def command_for(word: str) -> str:
+    """The command that a listener's name stands for, however a configuration line may spell it."""
+    return listener_class(word) or word
+
+
+def _load(words: list[str]) -> "Service":
+    from ..constraints import load_constraints
+    from ..server.service import Service
+
+    settings = load_settings(words)
+    return Service(settings, load_constraints(settings.constraints))
+
+
+def serve(words: list[str]) -> None:
+    from ..server.process import serve_until_signalled
+
+    log.setLevel(logging.INFO)
+    serve_until_signalled(_load(words))
+
+
+@app.command("init")
+def init() -> None:
+    """Make broker.ini, constraints.ini and certs/ in this folder. What is already there is kept."""
+    from ..security.authority import Authority
+
+    for line in write_templates(Path()):
+        print(line)
+    for issued in Authority(Path("certs")).init():
+        print(issued)
+    print("Start the broker with: securebroker")
+
+
+@app.command("check", context_settings=_TAKES_A_LINE, options_metavar="[file NAME | CLASSNAME SWITCHES]")
+def check(context: typer.Context) -> None:
+    """Load everything, start nothing, and print the rules as understood."""
+    service = _load(context.args)
+    for line in service.describe():
+        print(line)
+    for warning in service.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+
+
+@app.command("file", context_settings=_TAKES_A_LINE, options_metavar="NAME")
+def file(context: typer.Context) -> None:
+    """Run the broker that a file describes, in its first line that is not a comment."""
+    serve(["file", *context.args])
+
+
+def _listen(context: typer.Context) -> None:
+    serve([context.info_name or "", *context.args])
+
+
+def _listener_help(summary: str, *, tls: bool) -> str:
+    rows = [f"  {', '.join(s.names):<22}{s.help}" for s in SWITCHES if tls or s.scope != "tls"]
+    return "\n".join([f"{summary} A lone + starts a further listener.", "", "\b", *rows])
+
+
+for _name, _summary in zip(
+    LISTENER_CLASSES, ("Run a broker on plain TCP.", "Run a broker on mutual TLS."), strict=True
+):
+    _help = _listener_help(_summary, tls=_name == "SSLListener")
+    app.command(_name, help=_help, context_settings=_TAKES_A_LINE, options_metavar="[SWITCHES]")(_listen)
