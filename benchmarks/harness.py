@@ -1,0 +1,102 @@
+"""Starts brokers on loopback, and drives them with the load generator."""
+
+import getpass
+import json
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+SECUREBROKER = [sys.executable, "-m", "securebroker"]
+
+# Nagle's algorithm off, no limit that would throttle or drop, no persistence, and no log line for each client.
+MOSQUITTO_CONF = """\
+listener {port} 127.0.0.1
+cafile certs/ca.pem
+certfile certs/broker.pem
+keyfile certs/broker.key
+require_certificate true
+use_identity_as_username true
+set_tcp_nodelay true
+max_inflight_messages {inflight}
+max_queued_messages 2000000
+persistence false
+log_type error
+user {user}
+"""
+
+
+class Running:
+    def __init__(self, folder, port, process, start_s):
+        self.folder, self.port, self.process, self.start_s = folder, port, process, start_s
+
+    def load(self, arguments):
+        """The load generator's report. Anything lost, repeated or out of order ends the benchmark."""
+        tls = "--cafile certs/ca.pem --cert certs/client.pem --key certs/client.key"
+        command = [self.folder / "mqttload", *f"--port {self.port} {tls} --timeout 300 {arguments}".split()]
+        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        report = {} if done.returncode else json.loads(done.stdout)
+        if not report or any(report.get(fault) for fault in ("duplicated", "out_of_order", "foreign")):
+            sys.exit(f"error: mqttload {arguments}: {done.stdout}{done.stderr}")
+        return report
+
+    def peak_mib(self):
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+@contextmanager
+def workshop(parent):
+    """A folder with the load generator and certificates."""
+    # Not in the system's temporary folder, which may be in memory and make fsync free.
+    with tempfile.TemporaryDirectory(prefix="scratch-", dir=parent) as name:
+        folder, compiler = Path(name).absolute(), os.environ.get("CC", "cc")
+        build = [compiler, "-O2", HERE / "mqttload.c", "-o", folder / "mqttload", "-lssl", "-lcrypto"]
+        if not shutil.which(compiler) or subprocess.run(build).returncode:
+            sys.exit("error: the load generator needs a C compiler and OpenSSL's headers (Debian: gcc libssl-dev)")
+        subprocess.run([*SECUREBROKER, "certs", "init"], cwd=folder, stdout=subprocess.DEVNULL, check=True)
+        yield folder
+
+
+def securebroker(folder, *, keep_store=False):
+    if not keep_store:
+        shutil.rmtree(folder / "data", ignore_errors=True)
+    port = _free_port()
+    listener = ["SSLListener", "--host", "127.0.0.1", "-p", str(port)]
+    return _running([*SECUREBROKER, *listener, "--constraints", HERE / "constraints.ini"], folder, port)
+
+
+def mosquitto(folder, program, inflight):
+    port = _free_port()
+    (folder / "mosquitto.conf").write_text(MOSQUITTO_CONF.format(port=port, inflight=inflight, user=getpass.getuser()))
+    return _running([program, "-c", "mosquitto.conf"], folder, port)
+
+
+@contextmanager
+def _running(command, folder, port):
+    began = time.monotonic()
+    with (folder / "broker.log").open("w") as log, subprocess.Popen(command, cwd=folder, stderr=log) as process:
+        try:
+            while not _listens(port):
+                if process.poll() is not None or time.monotonic() > began + 30:
+                    sys.exit(f"error: {command[0]} did not start:\n{(folder / 'broker.log').read_text()}")
+                time.sleep(0.02)
+            yield Running(folder, port, process, time.monotonic() - began)
+        finally:
+            process.terminate()
+
+
+def _free_port():
+    with socket.create_server(("127.0.0.1", 0)) as sock:
+        return sock.getsockname()[1]
+
+
+def _listens(port):
+    with socket.socket() as sock:
+        return sock.connect_ex(("127.0.0.1", port)) == 0
