@@ -47,6 +47,17 @@ def test_acknowledged_changes_to_sessions_and_retained_messages_survive(launch, 
     assert sorted(publisher.payloads(3)) == [b"gone", b"gone too", b"on"]
 
 
+def test_qos_2_delivery_is_on_disk_before_it_leaves(launch, connect):
+    broker = launch()
+    subscriber = connect(broker, "s", durable=True)
+    subscriber.subscribe("t", 2)
+    connect(broker).send(mqtt.Publish("t", b"x", 2, False, 1))
+    delivery = subscriber.expect(mqtt.Publish)
+    broker.kill()
+    delivery.dup = True
+    assert connect(launch(), "s", durable=True).read() == delivery
+
+
 class Party:
     """A client with a session that carries on, on a thread, over one connection after another."""
 
