@@ -1,7 +1,7 @@
 """The exceptions that users see.
 
 SecureBrokerError
-├── ConfigError         a file, switch or argument is wrong
+├── ConfigError         a file, switch or argument is wrong; also a ValueError
 ├── StoreError          the broker's data cannot be opened, read or written
 ├── Rejected            the broker refused a publish, a subscription or a connection
 ├── ConnectionFailed    there is no connection, and waiting will not bring one
@@ -17,7 +17,7 @@ class SecureBrokerError(Exception):
     """The base of every error that this package raises on purpose."""
 
 
-class ConfigError(SecureBrokerError):
+class ConfigError(SecureBrokerError, ValueError):
     """A file, switch or argument is wrong. The message says where, and what to write instead."""
 
 

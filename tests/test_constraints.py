@@ -10,6 +10,8 @@ from hypothesis import strategies as st
 from securebroker import ConfigError
 from securebroker.constraints import first_violation, load_constraints, parse_constraints
 
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+
 
 def load(text):
     return parse_constraints(text, "constraints.ini", Path())
@@ -35,7 +37,7 @@ VERDICTS = {
     "type=bytes": ([b"", b"\xff"], []),
     "type=text": ([b"", "é".encode()], [b"\xff", b"\xed\xa0\x80"]),
     "type=int": ([b"0", b"-12", b"+7", b"9" * 30], [b"", b"1.0", b"1e3", b"1_0", b" 1", b"1\n", "١".encode()]),  # noqa: RUF001
-    "type=Float": ([b"1", b"-.5", b"5.", b"1e-3"], [b"", b".", b"nan", b"inf", b"1e999", b"0x1", b"1,5", b"9" * 5000]),
+    "type=Float": ([b"1", b"-.5", b"5.", b"1e-3"], [b"", b".", b"nan", b"inf", b"1e999", b"0x1", b"1,5", b"9" * 400]),
     "type=bool": ([b"true", b"false"], [b"True", b"1", b""]),
     "type=json": ([b"1", b"null", b' {"a": []} ', nested(100)], [b"", b"{", b"NaN", b"1 2", b'"\xff"', nested(101)]),
     "type=object": ([b"{}"], [b"[]", b"1", b"null"]),
@@ -142,7 +144,14 @@ def test_bad_rule_stops_loading(rule, message):
         ("t { class=String }", "did you mean 'java.lang.String'?"),
         ("t { class=java.lang.Intger }", "did you mean 'java.lang.Integer'?"),
         ("sensors/* { min=0 }", "the wildcards are + and #"),
-        ("sensors/ #\n{ min=0 }", "only topics that end in /"),
+        ("sensors/ #\n{ min=0 }", "only topics that end in that character"),
+        ("devices/{id}/temp { min=0 }", "the wildcards are + and #"),
+        ("a/temp // degrees\n{ min=0 }", "all of this is one filter"),
+        ("[a] [b] { min=0 }", "all of this is one filter"),
+        ("topic=a/+ { min=0 }", "all of this is one filter"),
+        ("# { max_length=2 }", "for every topic write [#]"),
+        ("t {\nmin=0 ; max=125\n}", "constraints.ini:2: ; starts a comment"),
+        ("t {}", "has no rules"),
     ],
 )
 def test_rule_that_looks_wrong_loads_with_a_warning(text, warning):
@@ -152,7 +161,7 @@ def test_rule_that_looks_wrong_loads_with_a_warning(text, warning):
 
 def test_rules_that_can_pass_draw_no_warning():
     text = "a/+ { type=int }\na/# { type=json }\nb/+ { length=1 }\nb/+/c { length=2 }\nj { class=example.Reading }"
-    assert load(text).warnings == []
+    assert load(text + '\n"living room/*" { min=0 }\n# old\n# {\n#   min=1 ; max=2\n# }').warnings == []
 
 
 def test_schema_refusal_names_the_field():
@@ -188,6 +197,48 @@ def test_bad_schema_stops_loading(text, message):
     Path("s.json").write_text(text)
     with pytest.raises(ConfigError, match=message):
         judge("schema=s.json", b"")
+
+
+@pytest.mark.parametrize(
+    ("schema", "warning"),
+    [
+        ({"requird": ["a"]}, "'requird' at '#' is no keyword and checks nothing; did you mean 'required'?"),
+        ({"items": {"properties": {"a": {"maximun": 1}}}}, "'maximun' at '#/items/properties/a'"),
+        ({"volts": "number"}, "fields go under 'properties'"),
+        ({"format": "datetime"}, "datetime"),
+        ({"required": ["a"]}, 'add "type": "object"'),
+        ({"$schema": DRAFT_7, "items": {"$ref": "#", "minimum": 1}}, "'minimum' at '#/items' is ignored beside $ref"),
+        ({"type": "object", "x-owner": "me", "properties": {"anything": {"default": {"at": "all"}}}}, None),
+    ],
+)
+def test_what_a_schema_would_silently_ignore_draws_a_warning(schema, warning):
+    Path("s.json").write_text(json.dumps(schema))
+    assert [warning in found for found in load("t { schema=s.json }").warnings] == [True] * (warning is not None)
+
+
+def test_mismatch_among_alternatives_is_explained_only_while_that_is_cheap():
+    def node(kind):
+        return {"type": "object", "properties": {"kind": {"const": kind}, "next": {"$ref": "#"}}}
+
+    tree, optional = {"oneOf": [node("a"), node("b")]}, {"items": {"anyOf": [{"type": "null"}, {"items": False}]}}
+    assert "at the top" in judge_by_schema(tree, b'{"kind":"a","next":1}')
+    assert "too large or deep" in judge_by_schema(tree, b'{"kind":"a","next":' * 18 + b"1" + b"}" * 18)
+    assert "at '/0'" in judge_by_schema(optional, b"[[1]]")
+    assert "too large or deep" in judge_by_schema(optional, json.dumps([[1] * 50_000]).encode())
+
+
+@pytest.mark.parametrize(
+    ("items", "unique"),
+    [
+        ('1, true, "1", [1], {"1": 1}, null, "None"', True),
+        ("9223372036854775807, 9223372036854775806", True),
+        ("1, 1.0", False),
+        ('{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}', False),
+    ],
+)
+def test_unique_items(items, unique):
+    assert (judge_by_schema({"uniqueItems": True}, f"[{items}]".encode()) is None) is unique
+    assert judge_by_schema({"uniqueItems": False}, f"[{items}]".encode()) is None
 
 
 def test_schema_never_goes_to_the_network():

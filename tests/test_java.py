@@ -68,6 +68,14 @@ def test_class_that_only_borrows_a_name_is_refused():
     assert not passes("java.lang.String", STREAMS["custom"].replace(b"\x0fexample.Reading", b"\x10java.lang.String"))
 
 
+def test_final_class_cannot_be_claimed_as_a_parent_or_an_interface():
+    parent = b"\x78\x72\x00\x10java.lang.String" + bytes(8) + b"\x02\x00\x00\x78\x70"
+    assert not passes("java.lang.String", STREAMS["date"].replace(b"\x78\x70", parent))
+    proxy = HEADER + b"\x73\x7d\x00\x00\x00\x01\x00\x11%s\x78\x70"
+    assert passes("example.Interface", proxy % b"example.Interface")
+    assert not passes("java.lang.Integer", proxy % b"java.lang.Integer")
+
+
 def object_array(count):
     name = b"[Ljava.lang.Object;"
     return HEADER + b"\x75\x72\x00\x13" + name + bytes(8) + b"\x02\x00\x00\x78\x70" + count.to_bytes(4)

@@ -19,6 +19,7 @@ class Word:
     source: str
     line: int
     column: int
+    was_quoted: bool = False
 
     @property
     def place(self) -> str:
@@ -75,27 +76,24 @@ def _parser() -> Lark:
 
 
 def _word(text: str, token: Token, source: str) -> Word:
-    return Word(text, source, token.line or 1, token.column or 1)
-
-
-def _unquote(text: str) -> str:
-    return text[1:-1] if len(text) > 1 and text[0] == text[-1] and text[0] in "\"'" else text
+    was_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
+    return Word(text[1:-1] if was_quoted else text, source, token.line or 1, token.column or 1, was_quoted)
 
 
 def _block(header: Token, rules: list[Token], source: str) -> Block:
     text = header[1:-1].strip() if header.startswith("[") and header.endswith("]") else str(header)
-    topic_filter = _word(_unquote(text), header, source)
+    topic_filter = _word(text, header, source)
     # A header that only looks right would match no topic, and its rules would silently never apply.
     if text == header and (text.startswith("[") or (text.endswith("]") and "[" not in text)):
         raise topic_filter.error(f"the brackets of {quoted(text)} do not enclose it; write [FILTER] or FILTER")
-    if text == topic_filter.text and text.startswith(("'", '"', "\u201c", "\u2018")):
+    if not topic_filter.was_quoted and text.startswith(("'", '"', "\u201c", "\u2018")):
         raise topic_filter.error(f"the quote in {quoted(text)} is not closed; a filter needs no quotes")
     if not topic_filter.text.isprintable():
         raise topic_filter.error(f"the filter {quoted(text)} holds an invisible character; type it again")
     if problem := filter_problem(topic_filter.text):
         raise topic_filter.error(f"{quoted(text)} is not a topic filter: {problem}")
     settings = [
-        Setting(_word(str(name), name, source), _word(_unquote(str(value)), value, source))
+        Setting(_word(str(name), name, source), _word(str(value), value, source))
         for name, value in zip(rules[::2], rules[1::2], strict=True)
     ]
     return Block(topic_filter, settings)

@@ -1,5 +1,6 @@
 """The configuration line: `file NAME`, or `CLASSNAME ARGS` with a lone `+` before each further listener."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -108,11 +109,11 @@ def load_settings(words: Sequence[str]) -> Settings:
         if len(words) != 2:
             raise ConfigError(f"{place}write 'file NAME' and nothing more; quote a name that has spaces")
         path = base / words[1]
-        if any(path.resolve() == seen.resolve() for seen in files):
+        if any(os.path.realpath(path) == os.path.realpath(seen) for seen in files):
             raise ConfigError(f"{place}this leads back to {path}; end the chain with a listener's line")
         files.append(path)
         place, words = _first_line(path, warnings)
-        base = path.parent if (path.parent / "constraints.ini").exists() else Path.cwd()
+        base = path.parent if os.path.exists(path.parent / "constraints.ini") else Path.cwd()
     try:
         settings = _parse(words, base)
     except ConfigError as error:
@@ -122,12 +123,7 @@ def load_settings(words: Sequence[str]) -> Settings:
 
 def _first_line(path: Path, warnings: list[str]) -> tuple[str, list[str]]:
     """The place and the words of the one line in a file that counts."""
-    try:
-        text = read_text(path, "the configuration file")
-    except ConfigError as error:
-        if path.exists():
-            raise
-        raise ConfigError(f"{error}; 'securebroker init' makes one") from None
+    text = read_text(path, "the configuration file", if_missing="'securebroker init' makes one")
     lines = [
         (f"{path}:{number}: ", line)
         for number, line in enumerate(text.split("\n"), 1)

@@ -18,20 +18,21 @@ _LINE_END = re.compile("\r\r?\n|[\r\x85\u2028\u2029]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
 
 
-def read_bytes(path: Path, what: str) -> bytes:
-    """`what` names the file's purpose in an error, as in "the constraints file"."""
+def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
+    """For errors, `what` is the file's purpose, as in "the schema", and `if_missing` says how to get one."""
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
-        raise ConfigError(f"cannot read {what} {path.absolute()}: {error.strerror}") from None
+        advice = f"; {if_missing}" if if_missing and isinstance(error, FileNotFoundError) else ""
+        raise ConfigError(f"cannot read {what} {path.absolute()}: {error.strerror}{advice}") from None
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{what} {path.absolute()} is over {MAX_FILE_BYTES >> 20} MiB; is it the right file?")
     return data
 
 
-def read_text(path: Path, what: str) -> str:
-    return decode(read_bytes(path, what), str(path.absolute()))
+def read_text(path: Path, what: str, if_missing: str = "") -> str:
+    return decode(read_bytes(path, what, if_missing), str(path.absolute()))
 
 
 def decode(data: bytes, source: str) -> str:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass, field
 
 from ..logs import printable
-from .java_types import BOXED, supertypes, unwrap_proxy
+from .java_types import BOXED, is_final, supertypes, unwrap_proxy
 from .readers import Unreadable, excerpt
 
 MAX_DEPTH = 100  # objects within objects; a deeper stream is refused
@@ -159,6 +159,8 @@ class _Walker:
         self._annotation(depth)
         self._step(depth + 1)
         parent = self._class(depth + 1)
+        if any(map(is_final, [*kind.interfaces, parent.name if parent else ""])):
+            raise self._broken("a class claims to extend one that is final")
         kind.lineage = [*(parent.lineage if parent else []), kind]
         self._step(depth, len(kind.lineage))
         return kind
@@ -176,6 +178,8 @@ class _Walker:
             elif code not in _PRIMITIVE_BYTES or kind.fields.endswith(("L", "[")):
                 raise self._broken("a field is of no known type, or out of order")
             kind.fields += code
+        if kind.name.startswith("[") and kind.name[1:2] in _PRIMITIVE_BYTES and len(kind.name) > 2:
+            raise self._broken("an array is of no known type")
         if kind.name in BOXED and BOXED[kind.name] != (kind.fields, version):
             raise self._broken(f"this is not Java's own {kind.name}")
 
@@ -200,7 +204,7 @@ class _Walker:
 
     def _elements(self, kind: _Class, depth: int) -> None:
         count = self._number(4)
-        if width := _PRIMITIVE_BYTES.get(kind.name[1:]):
+        if width := _PRIMITIVE_BYTES.get(kind.name[1:2]):
             self._skip(count * width)
         else:
             for _ in range(count):

@@ -76,6 +76,10 @@ _EVERYTHING = ("java.lang.Object", "java.io.Serializable")
 WELL_KNOWN = frozenset({*_SUBTYPES, *_SUPERTYPES, *_TIME_CLASSES, *_EVERYTHING, "java.lang.Number"})
 
 
+def is_final(name: str) -> bool:
+    return name in FINAL_CLASSES or name.startswith("[")
+
+
 def supertypes(names: Iterable[str]) -> frozenset[str]:
     """`names`, and all that an instance of them is known to be as well."""
     found = set(_EVERYTHING)

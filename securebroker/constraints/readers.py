@@ -11,7 +11,7 @@ import msgspec
 from ..logs import quoted
 
 MAX_JSON_DEPTH = 100  # deeper documents are refused: they overflow the stack of schema validation
-MAX_NUMBER_BYTES = 1000  # longer numbers are refused: converting digits takes quadratic time
+MAX_NUMBER_BYTES = 300  # longer numbers are refused: as floats, integers not much longer are infinite
 EXCERPT_CHARS = 40
 
 _INTEGER = re.compile(rb"[+-]?[0-9]+")
@@ -77,14 +77,18 @@ def _too_deep() -> Unreadable:
     return Unreadable(f"JSON nested more than {MAX_JSON_DEPTH} deep")
 
 
+def children_of(values: list[Any]) -> list[Any]:
+    """The next level down of a JSON document."""
+    containers = (value for value in values if type(value) in (dict, list))
+    return [child for value in containers for child in (value.values() if type(value) is dict else value)]
+
+
 def _check_depth(document: Any) -> None:
     level = [document]
-    for _ in range(MAX_JSON_DEPTH + 1):
-        containers = [item for item in level if type(item) in (dict, list)]
-        if not containers:
-            return
-        level = [child for item in containers for child in (item.values() if type(item) is dict else item)]
-    raise _too_deep()
+    for _ in range(MAX_JSON_DEPTH):
+        level = children_of(level)
+    if any(type(value) in (dict, list) for value in level):
+        raise _too_deep()
 
 
 def _check_keys(payload: bytes) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 from pathlib import Path
@@ -45,7 +45,7 @@ class Validator:
     describe: Callable[[Any], str] = str
     """Completes "got ..." for a value that was not accepted."""
     domain: Domain = Domain()
-    doubt: str | None = None
+    doubts: Sequence[str] = ()
     """Why the rule may not be what its writer meant."""
 
 
@@ -131,13 +131,13 @@ def _class(name: str, _: Context) -> Validator:
     )
 
 
-def _likely_class(name: str) -> str | None:
+def _likely_class(name: str) -> list[str]:
     """No JVM is at hand to say that a class exists, but a near miss of a well-known one is worth a word."""
     if name in WELL_KNOWN or ("." in name and not name.lower().startswith("java.")):
-        return None
+        return []
     near = [known for known in WELL_KNOWN if known.lower().endswith(f".{name.lower()}")]
     near = near or get_close_matches(name, WELL_KNOWN, n=1, cutoff=0.9)
-    return f"did you mean '{near[0]}'?" if near else None
+    return [f"did you mean '{known}'?" for known in near[:1]]
 
 
 def _schema(name: str, context: Context) -> Validator:
@@ -146,7 +146,7 @@ def _schema(name: str, context: Context) -> Validator:
     if path not in context.schemas:
         context.schemas[path] = Schema(path)
     schema = context.schemas[path]
-    return Validator(read_json, schema.accepts, schema.describe, Domain(_JSON))
+    return Validator(read_json, schema.accepts, schema.describe, Domain(_JSON), schema.doubts)
 
 
 VALIDATORS: dict[str, Callable[[str, Context], Validator]] = {
