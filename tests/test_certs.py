@@ -70,6 +70,19 @@ def test_force_replaces_the_brokers_certificate_and_never_the_ca(certs):
     assert {name for name, data in contents(certs).items() if data != before[name]} == {"broker.pem", "broker.key"}
 
 
+def test_new_broker_certificate_keeps_the_earlier_names(certs):
+    for hosts in (["a.example"], ["b.example"], []):
+        list(Authority(certs).init(hosts, force=True))
+    assert {"a.example", "b.example"} < {n.value for n in extension(certs / "broker.pem", x509.SubjectAlternativeName)}
+
+
+def test_key_without_its_certificate_is_reported(certs):
+    (certs / "broker.pem").unlink()
+    with pytest.raises(ConfigError, match=r"broker\.pem is missing but its key is here"):
+        list(Authority(certs).init())
+    assert [issued.certificate.name for issued in Authority(certs).init(force=True)] == ["broker.pem"]
+
+
 @pytest.mark.parametrize("lost", [["ca.key"], ["ca.pem"], ["ca.key", "ca.pem"]])
 def test_lost_ca_is_not_silently_replaced(certs, lost):
     for name in lost:

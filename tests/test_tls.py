@@ -154,12 +154,22 @@ def test_client_certificate_cannot_pose_as_the_broker(certs):
         shake_hands(impostor, client, None)
 
 
+def test_broker_certificate_that_clients_will_refuse_draws_a_warning(ca, start, caplog):
+    start(line=TLS).stop()
+    assert "clients will refuse" not in caplog.text
+    ca.issue_cert("127.0.0.1", not_after=YESTERDAY).private_key_and_cert_chain_pem.write_to_path("certs/broker.pem")
+    with pytest.raises(ConnectionFailed, match="has expired; renew it"):
+        Client(start(line=TLS).url, ca="certs/ca.pem").connect()
+    assert "broker.pem (certificate has expired)" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("switches", "advice"),
     [
         ("-k absent.pem", "absent.pem: No such file.*certs init"),
         ("-t certs/ca.key", "ca.key holds no certificate"),
         ("-t certs", "Is a directory"),
+        pytest.param("-t " + "x" * 300, "File name too long", id="long"),
         ("--key certs/client.key", "client.key does not belong to the certificate"),
         ("--key encrypted.key", "encrypted.key is encrypted"),
     ],

@@ -10,6 +10,7 @@ import typer
 
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
+from ..logs import printable
 from . import broker, certs, messages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -51,5 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app(messages.shield_numbers(words), prog_name="securebroker")
     except SecureBrokerError as error:
-        print(f"{'refused' if isinstance(error, Rejected) else 'error'}: {error}", file=sys.stderr)
+        print(
+            f"{'refused' if isinstance(error, Rejected) else 'error'}: {printable(str(error), 4000)}", file=sys.stderr
+        )
         sys.exit(2 if isinstance(error, ConfigError) else 1)

@@ -1,9 +1,11 @@
 """How a command finds the broker of the folder that it runs in."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..config.line import DEFAULT_FILE, load_settings
+from ..config.text import read_bytes
 from ..errors import ConfigError
 from ..logs import quoted
 
@@ -23,7 +25,7 @@ def discover(given: Access, name: str | None) -> Access:
     if given.url is not None:
         folder = given.ca.parent if given.ca else Path("certs")
         return given if name is None else replace(given, cert=_named(folder, name))
-    if not Path(DEFAULT_FILE).exists():
+    if not os.path.exists(DEFAULT_FILE):
         raise ConfigError(f"there is no {Path(DEFAULT_FILE).absolute()} to find the broker by; give --url")
     listeners = load_settings([]).listeners
     listener = next((listener for listener in listeners if listener.tls), listeners[0])
@@ -40,9 +42,6 @@ def discover(given: Access, name: str | None) -> Access:
 
 def _named(folder: Path, name: str) -> Path:
     path = folder / f"{name}.pem"
-    if not path.exists():
-        raise ConfigError(
-            f"there is no certificate for {quoted(name)} at {path.absolute()}; "
-            "make one with 'securebroker certs issue NAME', or give --cert"
-        )
+    advice = "make it with 'securebroker certs issue NAME', or give --cert"
+    read_bytes(path, f"the certificate for {quoted(name)}", if_missing=advice)
     return path

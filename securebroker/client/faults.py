@@ -37,7 +37,14 @@ _LASTING_ALERTS = {
     "PROTOCOL_VERSION": "it speaks no TLS from 1.2 on",
     "WRONG_VERSION_NUMBER": "it does not speak TLS; try mqtt://",
 }
-_HOST_MISMATCH = (62, 64)  # OpenSSL's X509_V_ERR_HOSTNAME_MISMATCH and X509_V_ERR_IP_ADDRESS_MISMATCH
+_WRONG_HOST = "dial a name that it holds, or add this one with 'securebroker certs init --host NAME --force'"
+_VERIFY_ADVICE = {  # by OpenSSL's X509_V_ERR_ code
+    9: "check the clocks of both machines",
+    10: "renew it with 'securebroker certs init --force'",
+    26: "the broker is showing a certificate that is not one for a server",
+    62: _WRONG_HOST,
+    64: _WRONG_HOST,
+}
 
 
 class Interruption(Exception):
@@ -51,9 +58,7 @@ def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) 
     """`error` is None for the plain end of the stream."""
     # An SSLError is also an OSError, so it is looked at first.
     if isinstance(error, ssl.SSLCertVerificationError):
-        advice = "give the CA that signed it"
-        if error.verify_code in _HOST_MISMATCH:
-            advice = "dial a name that it holds, or add this one with 'securebroker certs init --host NAME --force'"
+        advice = _VERIFY_ADVICE.get(error.verify_code, "give the CA that signed it")
         cause = error.verify_message.rstrip(".")
         return ConnectionFailed(f"the certificate of {endpoint} is not trusted: {cause}; {advice}")
     if isinstance(error, ssl.SSLError):

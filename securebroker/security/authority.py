@@ -51,10 +51,15 @@ class Authority:
     def init(self, hosts: Sequence[str] = (), clients: Sequence[str] = (), force: bool = False) -> Iterator[Issued]:
         """Makes what is missing of the CA, the broker's certificate and the clients'.
 
-        `force` replaces the broker's certificate. Nothing replaces a CA.
+        `force` replaces the broker's certificate, keeping its names. Nothing replaces a CA.
         """
         wanted = [_host_entry(host) for host in hosts]
         clients = _client_names([*DEFAULT_CLIENTS, *clients])
+        # A key may have been moved to its device on purpose. A key without its certificate is an accident.
+        for name in ("ca", *(() if force else ("broker",)), *clients):
+            if self._exists(name) and not os.path.lexists(self._certificate(name)):
+                path = self._certificate(name).absolute()
+                raise ConfigError(f"{path} is missing but its key is here; restore it, or move the key away")
         if not self._exists("ca"):
             if orphans := [name for name in ("broker", *clients) if self._exists(name)]:
                 raise ConfigError(
@@ -62,8 +67,10 @@ class Authority:
                     "restore ca.pem, or move the old certificates away to start afresh"
                 )
             yield self._create_ca()
-        if force or not self._exists("broker"):
+        if not self._exists("broker"):
             yield self._issue_broker(wanted)
+        elif force:
+            yield self._issue_broker([*self._broker_hosts(), *wanted])
         elif missing := [str(entry.value) for entry in wanted if entry not in self._broker_hosts()]:
             raise ConfigError(
                 f"{self._certificate('broker').absolute()} does not name {', '.join(missing)}; "
@@ -119,8 +126,9 @@ class Authority:
 
     def _load(self, name: str) -> x509.Certificate:
         path = self._certificate(name)
+        data = read_bytes(path, "the certificate")
         try:
-            return x509.load_pem_x509_certificate(read_bytes(path, "the certificate"))
+            return x509.load_pem_x509_certificate(data)
         except ValueError:
             raise ConfigError(f"{path.absolute()} is not a PEM certificate; restore it") from None
 
@@ -128,8 +136,9 @@ class Authority:
         if not self._exists("ca"):
             raise ConfigError(f"there is no CA in {self.folder.absolute()}; run 'securebroker certs init' first")
         ca, path = self._load("ca"), self._key("ca").absolute()
+        data = read_bytes(path, "the CA's key", if_missing="issuing a certificate needs it")
         try:
-            key = serialization.load_pem_private_key(read_bytes(path, "the CA's key"), password=None)
+            key = serialization.load_pem_private_key(data, password=None)
         except (ValueError, TypeError, UnsupportedAlgorithm):
             raise ConfigError(f"{path} is not an unencrypted PEM key; restore it") from None
         if not isinstance(key, _SigningKey) or key.public_key() != ca.public_key():
@@ -139,6 +148,8 @@ class Authority:
         return ca, key
 
     def _broker_hosts(self) -> list[x509.GeneralName]:
+        if not os.path.exists(self._certificate("broker")):
+            return []
         found = (extension.value for extension in self._load("broker").extensions)
         return [host for value in found if isinstance(value, x509.SubjectAlternativeName) for host in value]
 

@@ -24,6 +24,24 @@ def server_context(files: TlsFiles) -> ssl.SSLContext:
     return context
 
 
+def doubt_about(context: ssl.SSLContext, keystore: Path) -> str | None:
+    """Why clients will refuse the certificate that `context` shows, even if they trust its CA."""
+    trusting = _context(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname = False
+    _load_trust(trusting, keystore)
+    up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+    client, server = trusting.wrap_bio(down, up), context.wrap_bio(up, down, server_side=True)
+    for end in (client, server, client):
+        try:
+            end.do_handshake()
+        except ssl.SSLCertVerificationError as error:
+            advice = "'securebroker certs init --force' issues a new one"
+            return f"clients will refuse {keystore} ({error.verify_message}); {advice}"
+        except ssl.SSLError:  # it waits for the other end
+            continue
+    return None
+
+
 def client_context(ca: Path | None, cert: Path | None, key: Path | None) -> ssl.SSLContext:
     """A context that verifies the broker and its host name. With no `ca`, the system's are trusted."""
     context = _context(ssl.PROTOCOL_TLS_CLIENT)
@@ -46,12 +64,7 @@ def _context(protocol: "ssl._SSLMethod") -> ssl.SSLContext:
 
 
 def _read_pem(path: Path, what: str, label: str) -> bytes:
-    try:
-        data = read_bytes(path, what)
-    except ConfigError as error:
-        if path.exists():
-            raise
-        raise ConfigError(f"{error}; {_HOW_TO_MAKE}") from None
+    data = read_bytes(path, what, if_missing=_HOW_TO_MAKE)
     if f"{label}-----".encode() not in data:
         raise ConfigError(f"{what} {path.absolute()} holds no {label.lower()} in PEM form; {_HOW_TO_MAKE}")
     return data

@@ -10,7 +10,7 @@ from functools import partial
 from ..config.settings import LOOPBACK, ListenerSettings, format_address
 from ..errors import SecureBrokerError
 from ..logs import log, printable
-from ..security.contexts import server_context
+from ..security.contexts import doubt_about, server_context
 from .channel import Channel, Doorway
 
 ACCEPT_BACKLOG = 4096  # connections that the kernel holds for us, as when a whole fleet returns at once
@@ -29,6 +29,7 @@ class Listener:
         self.port = settings.port
         self.host = settings.host or ("0.0.0.0" if settings.tls else LOOPBACK)
         self._context = server_context(settings.tls) if settings.tls else None
+        self.doubt = doubt_about(self._context, settings.tls.keystore) if self._context and settings.tls else None
         self._server: asyncio.Server | None = None
 
     def __str__(self) -> str:

@@ -28,7 +28,8 @@ class Service:
 
     @property
     def warnings(self) -> list[str]:
-        return self.settings.warnings + self.constraints.warnings
+        doubts = [listener.doubt for listener in self.listeners if listener.doubt]
+        return self.settings.warnings + doubts + self.constraints.warnings
 
     def describe(self) -> Iterator[str]:
         """The configuration and the rules as understood, a line each."""
