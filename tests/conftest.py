@@ -71,7 +71,7 @@ def dial(cleanup):
     """Opens a socket to a broker."""
 
     def dial(broker, version=V5, **options):
-        client = Raw(broker.port, version, **options)
+        client = Raw.dial(broker.port, version, **options)
         cleanup.callback(client.sock.close)
         return client
 

@@ -65,7 +65,7 @@ class Party:
         self.name, self.qos, self.failure = name, qos, None
 
     def resume(self, port):
-        self.link = Raw(port).connect(self.name, durable=True)
+        self.link = Raw.dial(port).connect(self.name, durable=True)
         self.thread = threading.Thread(target=self._run, daemon=True)
         self.thread.start()
 

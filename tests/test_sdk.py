@@ -1,16 +1,19 @@
 """The SDK against securebroker and, wherever `server` is used, against Mosquitto too."""
 
 import asyncio
+import pickle
 import socket
 import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from decimal import Decimal
 from itertools import islice
 
 import pytest
 from support.programs import Mosquitto, free_port
+from support.raw import Raw
 from support.waiting import PATIENCE_S, wait_until
 
 import securebroker
@@ -29,7 +32,7 @@ def client(cleanup):
 
 
 def texts(subscription, count):
-    return [subscription.get(PATIENCE_S).text for _ in range(count)]
+    return [next(subscription).text for _ in range(count)]
 
 
 @dataclass
@@ -248,6 +251,169 @@ def test_qos_2_identifiers_left_open_by_a_dead_process_swallow_nothing(broker, c
     assert texts(messages, 1) == ["new"]
 
 
+@pytest.fixture
+def overlapping(server, client):
+    """A session with two overlapping subscriptions, and three messages waiting that match both."""
+    with Client(server.url, session="s") as me:
+        me.subscribe("orders/#")
+        me.subscribe("orders/new")
+    for text in "abc":
+        client(server).publish("orders/new", text)
+    me = client(server, session="s")
+    me.publish("elsewhere")
+    return me
+
+
+def test_each_overlapping_subscription_gets_the_backlog(overlapping):
+    wide, narrow = overlapping.subscribe("orders/#"), overlapping.subscribe("orders/new")
+    assert texts(wide, 3) == texts(narrow, 3) == list("abc")
+
+
+def test_unsubscribing_from_one_leaves_the_others_backlog(overlapping):
+    overlapping.unsubscribe("orders/#")
+    assert texts(overlapping.subscribe("orders/new"), 3) == list("abc")
+
+
+def test_changed_filter_inherits_the_backlog_and_the_old_one_holds_nothing_back(broker, client):
+    with Client(broker.url, session="s") as me:
+        me.subscribe("a/+")
+    client(broker).publish("a/b", "old")
+    for expected in ("old", "new", "newer"):
+        with Client(broker.url, session="s") as me:
+            messages = me.subscribe("a/#")
+            if expected != "old":
+                me.publish("a/b", expected)
+            (message := next(messages)).ack()
+            assert message.text == expected
+
+
+def test_leftover_subscription_that_stalls_the_rest_is_named_and_fresh_ends_it(broker, client, monkeypatch, caplog):
+    monkeypatch.setattr("securebroker.client.inbox.REVIEW_S", 0.01)
+    with Client(broker.url, session="s") as me:
+        me.subscribe("old")
+    client(broker).publish("old", bytes(4_000_000))
+    with ThreadPoolExecutor() as pool, Client(broker.url, session="s") as me:
+        pool.submit(list, me.subscribe("new"))
+        wait_until(lambda: "such as one to 'old', are for a subscription of an earlier run" in caplog.text)
+    me = client(broker, session="s", fresh=True)
+    assert not me.session_present
+    broker.stop()
+    broker.start()
+    me.publish("elsewhere")
+    assert me.session_present
+
+
+def test_get_never_acknowledges_for_a_durable_session(broker, client):
+    with Client(broker.url, session="s") as me:
+        messages = me.subscribe("t")
+        for text in "ab":
+            me.publish("t", text)
+        assert [messages.get().text, messages.get().text] == ["a", "b"]
+    assert texts(client(broker, session="s").subscribe("t"), 2) == ["a", "b"]
+
+
+@pytest.mark.parametrize("way", ["get", "break", "unsubscribe"])
+def test_message_that_can_never_come_again_frees_its_place(start, client, way):
+    me = client(start(max_in_flight=1))
+    first, second = me.subscribe("first"), me.subscribe("second")
+    me.publish("first")
+    me.publish("second", "arrives")
+    {"get": first.get, "break": lambda: next(iter(first)), "unsubscribe": lambda: me.unsubscribe("first")}[way]()
+    assert second.get(PATIENCE_S).text == "arrives"
+
+
+class Scripted:
+    """A broker that a test plays by hand."""
+
+    def __init__(self, cleanup):
+        self.cleanup = cleanup
+        self.server = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        self.url = f"mqtt://127.0.0.1:{self.server.getsockname()[1]}"
+        self.pool = cleanup.enter_context(ThreadPoolExecutor())
+
+    def accept(self, connack):
+        link = Raw(self.cleanup.enter_context(self.server.accept()[0]), version=0)
+        link.expect(mqtt.Connect)
+        link.version = mqtt.V5
+        if connack:
+            link.send(connack)
+        return link
+
+    def subscribed(self, **options):
+        me = Client(self.url, **options)
+        self.cleanup.callback(me.close)
+        subscribing = self.pool.submit(lambda: me.connect() or me.subscribe("t"))
+        link = self.accept(mqtt.ConnAck())
+        link.send(mqtt.SubAck(link.expect(mqtt.Subscribe).packet_id, [1]))
+        return me, subscribing.result(PATIENCE_S), link
+
+
+def test_lost_session_resends_qos_1_doubts_qos_2_and_keeps_what_was_unread(cleanup):
+    script = Scripted(cleanup)
+    me, messages, link = script.subscribed(session="s")
+    link.send(mqtt.Publish("t", b"unread", 1, False, 1))
+    once, exactly = (script.pool.submit(me.publish, "t", qos, qos=qos) for qos in (1, 2))
+    link.read(), link.read()
+    link.sock.close()
+    link = script.accept(mqtt.ConnAck(session_present=False))
+    link.send(mqtt.SubAck(link.expect(mqtt.Subscribe).packet_id, [1]))
+    link.send(mqtt.PubAck((again := link.expect(mqtt.Publish)).packet_id))
+    assert (again.payload, once.result(PATIENCE_S)) == (b"1", None)
+    assert "may or may not have arrived" in str(exactly.exception(PATIENCE_S))
+    link.sock.close()
+    link = script.accept(mqtt.ConnAck(session_present=True))
+    link.send(mqtt.Publish("t", b"later", 1, False, 1), mqtt.PubRel(9))
+    link.expect(mqtt.PubComp)
+    assert texts(messages, 2) == ["unread", "later"]
+    link.sock.close()
+
+
+def test_connack_that_went_astray_may_have_told_of_a_lost_session(cleanup):
+    script = Scripted(cleanup)
+    _, messages, link = script.subscribed(session="s")
+    link.sock.close()
+    script.accept(None).sock.close()
+    link = script.accept(mqtt.ConnAck(session_present=True))
+    assert link.expect(mqtt.Subscribe).requests == [mqtt.Request("t", 1, retain_handling=1)]
+    assert messages.gaps == 1
+    link.sock.close()
+
+
+@pytest.mark.parametrize("moment", ["connecting", "closing"])
+def test_close_wins_against_connect_and_against_cancellation(broker, moment):
+    async def scenario():
+        me = AsyncClient(broker.url)
+        connecting = asyncio.create_task(me.connect())
+        await (asyncio.sleep(0) if moment == "connecting" else connecting)
+        closing = asyncio.create_task(me.close())
+        await asyncio.sleep(0)
+        closing.cancel()
+        await asyncio.gather(connecting, closing, return_exceptions=True)
+        await asyncio.sleep(0)
+        return me.connected, len(asyncio.all_tasks())
+
+    assert asyncio.run(scenario()) == (False, 1)
+
+
+def test_client_from_another_process_or_loop_says_so(broker, client, monkeypatch):
+    me = client(broker)
+    with monkeypatch.context() as patch, pytest.raises(ConnectionFailed, match="one in each process"):
+        patch.setattr("securebroker.client.sync_client.os.getpid", lambda: 0)
+        me.publish("t")
+    with asyncio.Runner() as runner:
+        runner.run((other := AsyncClient(broker.url)).connect())
+        with pytest.raises(ConnectionFailed, match="one in each loop"):
+            asyncio.run(other.publish("t"))
+        runner.run(other.close())
+
+
+def test_message_can_be_sent_to_another_process(broker, client):
+    me = client(broker)
+    messages = me.subscribe("t")
+    me.publish("t", Decimal("21.50"))
+    assert pickle.loads(pickle.dumps(next(messages))).text == "21.50"
+
+
 def test_displaced_client_raises_instead_of_fighting_back(broker, client):
     old = client(broker, session="s")
     messages = old.subscribe("t")
@@ -295,7 +461,7 @@ def test_broker_that_stops_answering_pings_is_given_up_on(caplog):
 
 
 def test_program_that_does_not_read_loses_only_qos_0_and_is_told(broker, client, monkeypatch):
-    monkeypatch.setattr("securebroker.client.subscription.MAX_UNREAD_BYTES", 1)
+    monkeypatch.setattr("securebroker.client.mailbox.MAX_UNREAD_BYTES", 1)
     me = client(broker)
     messages = me.subscribe("t")
     for text, qos in [("kept", 0), ("dropped", 0), ("always kept", 1)]:
@@ -318,7 +484,16 @@ def test_failed_connection_is_quick_and_leaves_no_thread():
         (lambda me: me.publish("t", qos=3), "qos must be"),
         (lambda me: me.publish("t", float("nan")), "cannot send this payload"),
         (lambda me: me.publish("t", object()), "cannot send this payload"),
-        (lambda me: me.publish("t", properties={"n": 1}), "properties are str"),
+        (lambda me: me.publish("t", properties={"n": 1}), "property value must be a str"),
+        (lambda me: me.publish(b"t"), "topic must be a str"),
+        (lambda me: me.publish("t", timeout="5"), "timeout must be"),
+        (lambda me: me.subscribe("t", qos=1.0), "qos must be"),
+        (lambda me: me.subscribe(["a"]), "filter must be a str"),
+        (lambda me: Client("mqtt://localhost", will=("a", "b")), "will must be"),
+        (lambda me: Client("mqtt://localhost", keep_alive=None), "keep_alive must be"),
+        (lambda me: Client("mqtts://localhost", key="-----BEGIN PRIVATE KEY-----"), "not their contents"),
+        (lambda me: Broker(1883), "config must be a line"),
+        (lambda me: Broker(constraints="constraints.ini"), "the text of the rules"),
         (lambda me: me.publish("t", expiry=-1), "whole seconds"),
         (lambda me: me.subscribe("a/#/b"), "last level"),
         (lambda me: Client("localhost:5434"), "write mqtts://HOST:PORT"),

@@ -2,20 +2,21 @@
 
 import secrets
 from collections.abc import Mapping
+from types import EllipsisType
 from typing import Literal, Self
 
 from ..errors import ConfigError, ConnectionFailed
-from ..logs import quoted
 from ..mqtt import packets as mqtt
-from ..mqtt.encode import encode
-from ..mqtt.properties import NO_PROPERTIES, Properties
-from ..topics import filter_problem
+from ..mqtt.properties import Properties
+from . import arguments
 from .endpoint import File, make_endpoint
 from .inbox import RECEIVE_MAXIMUM
-from .message import Will, check_qos, check_topic, to_bytes
+from .message import Will
 from .session import Session
 from .subscription import AsyncSubscription
 
+Patience = float | EllipsisType | None
+"""Seconds, or None for no limit. Left out, it is the client's `timeout`."""
 Retained = Literal["new", "always", "never"]
 _RETAIN_HANDLING = {"always": 0, "new": 1, "never": 2}
 
@@ -28,7 +29,7 @@ class AsyncClient:
     the .key file beside it).
 
     `session` names a durable session: the broker keeps its subscriptions and messages while the client is away,
-    for `session_expiry` seconds or else as long as it allows.
+    for `session_expiry` seconds or else as long as it allows. `fresh` first discards what it has kept so far.
 
     `timeout` is how many seconds a request waits for its answer unless it says otherwise. None is for ever.
     """
@@ -42,14 +43,20 @@ class AsyncClient:
         key: File | None = None,
         session: str | None = None,
         session_expiry: int | None = None,
+        fresh: bool = False,
         will: Will | None = None,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
     ) -> None:
-        if session == "":
-            raise ConfigError("a session needs a name; for no session, leave it out")
-        if session_expiry is not None and (session is None or session_expiry <= 0):
-            raise ConfigError("session_expiry must be a positive number of seconds, and needs a session")
+        if session is not None:
+            arguments.check_text("session", session)
+            arguments.require(session != "", "session", "a name, or None", session)
+        elif session_expiry is not None or fresh:
+            raise ConfigError("an expiry and a fresh start are for a session; name one")
+        if session_expiry is not None:
+            arguments.check_seconds("session_expiry", session_expiry, least=1)
+        arguments.check_seconds("keep_alive", keep_alive, most=0xFFFF)
+        arguments.check_timeout(timeout)
         self._endpoint = make_endpoint(url, ca, cert, key)
         self._timeout = timeout
         self._session: Session | None = None
@@ -57,12 +64,11 @@ class AsyncClient:
         self._connect = mqtt.Connect(
             mqtt.V5,
             client_id=session or f"sb{secrets.token_hex(10)}",
-            clean_start=session is None,
+            clean_start=session is None or bool(fresh),
             keep_alive=keep_alive,
-            will=_will(will) if will else None,
+            will=None if will is None else _will(will),
             properties=Properties(session_expiry=expiry, receive_maximum=RECEIVE_MAXIMUM),
         )
-        _check_encodable(self._connect)
 
     @property
     def connected(self) -> bool:
@@ -78,11 +84,12 @@ class AsyncClient:
         """Raises ConnectionFailed, or Rejected. Once it has succeeded, passing faults are retried for ever."""
         if self._session is not None:
             raise RuntimeError("this client is already connected")
-        self._session = Session(self._endpoint, self._connect)
+        session = self._session = Session(self._endpoint, self._connect)
         try:
-            await self._session.open(self._timeout)
+            await session.open(self._timeout)
         except BaseException:
-            self._session = None
+            if self._session is session:
+                self._session = None
             raise
 
     async def close(self) -> None:
@@ -110,51 +117,42 @@ class AsyncClient:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
-        timeout: float | None = None,
+        timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON.
 
         At QoS 1 and 2 it returns when the broker has accepted the message, and raises Rejected if it does not.
         `expiry` is the seconds for which the message is worth delivering; `properties` are user properties.
         """
-        check_topic(topic)
-        check_qos(qos)
-        extras = Properties(
-            message_expiry=expiry,
-            user=tuple(properties.items()) if properties else (),
-            content_type=content_type,
-            response_topic=response_topic,
-            correlation_data=correlation_data,
-        )
-        packet = mqtt.Publish(topic, to_bytes(payload), qos, bool(retain))
-        if extras != NO_PROPERTIES:
-            packet.properties = extras
-            if response_topic is not None:
-                check_topic(response_topic)
-        _check_encodable(packet)
+        arguments.check_topic(topic)
+        arguments.check_qos(qos)
+        extras = arguments.to_properties(expiry, properties, content_type, response_topic, correlation_data)
+        packet = mqtt.Publish(topic, arguments.to_bytes(payload), qos, bool(retain), properties=extras)
         await self._open_session().publish(packet, self._patience(timeout))
 
     async def subscribe(
-        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: float | None = None
+        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: Patience = ...
     ) -> AsyncSubscription:
         """Returns when the subscription is in force.
 
         Retained messages come first if it is "new" to the session, or "always", or "never".
         """
-        _check_filter(filter)
-        check_qos(qos)
-        if retained not in _RETAIN_HANDLING:
-            raise ConfigError(f"retained must be 'new', 'always' or 'never', not {retained!r}")
+        arguments.check_filter(filter)
+        arguments.check_qos(qos)
+        arguments.require(retained in tuple(_RETAIN_HANDLING), "retained", "'new', 'always' or 'never'", retained)
         wanted = mqtt.Request(filter, qos, retain_handling=_RETAIN_HANDLING[retained])
         return AsyncSubscription(await self._open_session().subscribe(wanted, self._patience(timeout)))
 
-    async def unsubscribe(self, filter: str, *, timeout: float | None = None) -> None:
+    async def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages."""
-        _check_filter(filter)
+        arguments.check_filter(filter)
         await self._open_session().unsubscribe(filter, self._patience(timeout))
 
-    def _patience(self, timeout: float | None) -> float | None:
-        return self._timeout if timeout is None else timeout
+    def _patience(self, timeout: Patience) -> float | None:
+        if isinstance(timeout, EllipsisType):
+            return self._timeout
+        arguments.check_timeout(timeout)
+        return timeout
 
     def _open_session(self) -> Session:
         if self._session is None:
@@ -167,21 +165,9 @@ def not_connected() -> ConnectionFailed:
 
 
 def _will(will: Will) -> mqtt.Will:
-    check_topic(will.topic)
-    check_qos(will.qos)
-    properties = Properties(will_delay=will.delay or None)
-    return mqtt.Will(will.topic, to_bytes(will.payload), will.qos, bool(will.retain), properties)
-
-
-def _check_filter(topic_filter: str) -> None:
-    if problem := filter_problem(topic_filter):
-        raise ConfigError(f"{quoted(topic_filter)} is not a topic filter: {problem}")
-
-
-def _check_encodable(packet: mqtt.Packet) -> None:
-    """Lets the caller hear of a bad value now, as the packet may be sent much later and from elsewhere."""
-    try:
-        encode(packet, mqtt.V5)
-    except (ValueError, OverflowError, TypeError, AttributeError) as error:
-        advice = "times are whole seconds, names and properties are str, and correlation data is bytes"
-        raise ConfigError(f"cannot send this {mqtt.name_of(type(packet))} ({error}); {advice}") from None
+    arguments.require(isinstance(will, Will), "will", "a securebroker.Will", will)
+    arguments.check_topic(will.topic)
+    arguments.check_qos(will.qos)
+    arguments.check_seconds("delay", will.delay)
+    payload = arguments.to_bytes(will.payload, limit=0xFFFF)
+    return mqtt.Will(will.topic, payload, will.qos, bool(will.retain), Properties(will_delay=will.delay or None))

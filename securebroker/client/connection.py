@@ -30,6 +30,8 @@ class Connection(asyncio.Protocol):
         self.limits = NO_PROPERTIES
         """What the broker said in its CONNACK."""
         self.congested = False
+        self.was_made = False
+        """The broker may have seen the CONNECT."""
         self._endpoint = endpoint
         self._connect = connect
         self._handler = handler
@@ -66,6 +68,8 @@ class Connection(asyncio.Protocol):
 
     async def close(self) -> None:
         """Says goodbye, and waits for the broker to hang up, which shows that it has read everything."""
+        if not self._accepted:
+            self.abort(Interruption("the client was closed"))
         self.send(Disconnect())
         self._flush()
         try:
@@ -106,7 +110,11 @@ class Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.send(self._connect)
+        self.was_made = True
+        if self._fault:  # closed while it was being opened
+            self.abort(self._fault)
+        else:
+            self.send(self._connect)
 
     def data_received(self, data: bytes) -> None:
         self._heard = True

@@ -24,7 +24,7 @@ _PASSING_CODES = {
     Reason.MAXIMUM_CONNECT_TIME,
 }
 _LASTING_ALERTS = {
-    "CERTIFICATE_REQUIRED": "it admits only clients with a certificate; give one",
+    "CERTIFICATE_REQUIRED": "it admits only clients with a certificate; give one (cert=, --cert)",
     "UNKNOWN_CA": "it does not trust the CA that signed this client's certificate",
     "CERTIFICATE_EXPIRED": "this client's certificate has expired; issue a new one",
     "CERTIFICATE_REVOKED": "this client's certificate is revoked",
@@ -58,7 +58,7 @@ def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) 
     """`error` is None for the plain end of the stream."""
     # An SSLError is also an OSError, so it is looked at first.
     if isinstance(error, ssl.SSLCertVerificationError):
-        advice = _VERIFY_ADVICE.get(error.verify_code, "give the CA that signed it")
+        advice = _VERIFY_ADVICE.get(error.verify_code, "give the CA that signed it (ca=, --ca)")
         cause = error.verify_message.rstrip(".")
         return ConnectionFailed(f"the certificate of {endpoint} is not trusted: {cause}; {advice}")
     if isinstance(error, ssl.SSLError):

@@ -3,6 +3,7 @@
 import asyncio
 import threading
 import zlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -14,18 +15,21 @@ from ..mqtt.packets import PubAck, PubComp, Publish, PubRec, PubRel
 from ..mqtt.wire import MAX_VARINT
 from ..topics import matches
 from .connection import Connection
+from .mailbox import Mailbox
 from .message import Message
-from .subscription import Mailbox
+from .strays import Stray, Strays
 
 RECEIVE_MAXIMUM = 1000  # unacknowledged messages that the broker may send; the rest wait there
-STRAY_PATIENCE_S = 10.0  # how long a backlog may wait for `subscribe` before the log mentions it
+BROKER_WINDOW_BYTES = 4 * 2**20  # securebroker also stops at this much
+REVIEW_S = 10.0  # how long a program has to make its subscriptions, and how often a stall is looked for
 
 
 @dataclass(slots=True, eq=False)
 class _Receipt:
     packet_id: int
     qos: int
-    holders: int
+    size: int
+    holders: int = 0
 
 
 def identifier_of(topic_filter: str) -> int:
@@ -38,8 +42,7 @@ class Inbox:
         self.mailboxes: dict[str, Mailbox] = {}
         self._durable = durable
         self._subscribing = 0
-        self._strays = Mailbox("subscriptions not yet made", durable)
-        self._stray_timer: asyncio.TimerHandle | None = None
+        self._strays = Strays()
         self._by_identifier: dict[int, list[Mailbox]] = {}
         self._receipts: dict[int, _Receipt] = {}
         self._orphans: WeakSet[Message] = WeakSet()
@@ -47,84 +50,94 @@ class Inbox:
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
+        self._starting = True
+        self._reviews_without_answer = 0
+        self._review_timer = self._loop.call_later(REVIEW_S, self._review)
 
     def expect(self, change: int) -> None:
         """Counts the SUBSCRIBE packets under way, whose messages a broker may send ahead of the SUBACK."""
         self._subscribing += change
-        self._drop_hopeless_strays()
+        if not self._durable and not self._subscribing:
+            self._strays.let_go(lambda _: True)
 
     def open(self, topic_filter: str) -> Mailbox:
         """The filter's mailbox, with the backlog that has been waiting for it."""
         if topic_filter not in self.mailboxes:
             mailbox = self.mailboxes[topic_filter] = Mailbox(topic_filter, self._durable)
             self._by_identifier.setdefault(identifier_of(topic_filter), []).append(mailbox)
-            for message in self._strays.extract(lambda message: matches(topic_filter, message.topic)):
-                mailbox.put(message)
+            self._strays.claim(mailbox, identifier_of(topic_filter))
         return self.mailboxes[topic_filter]
 
     def discard(self, topic_filter: str, error: SecureBrokerError | None = None) -> None:
         """Ends a subscription that the broker no longer has, and lets go of its unread messages."""
-        unread = self._strays.extract(lambda message: matches(topic_filter, message.topic))
-        if (mailbox := self.mailboxes.pop(topic_filter, None)) is not None:
-            sharing = self._by_identifier[identifier_of(topic_filter)]
-            sharing.remove(mailbox)
-            if not sharing:
-                del self._by_identifier[identifier_of(topic_filter)]
+        identifier = identifier_of(topic_filter)
+        self._strays.renounce(topic_filter, identifier)
+        if mailbox := self.mailboxes.pop(topic_filter, None):
+            self._by_identifier[identifier].remove(mailbox)
+            if not self._by_identifier[identifier]:
+                del self._by_identifier[identifier]
             mailbox.end(error)
-            unread += mailbox.extract(lambda _: True)
-        for message in unread:
-            message.ack()
+            for message in mailbox.extract(lambda _: True):
+                message.ack()
 
     def end(self, error: SecureBrokerError | None) -> None:
-        if self._stray_timer:
-            self._stray_timer.cancel()
+        self._review_timer.cancel()
+        self._stop_starting()
         for mailbox in self.mailboxes.values():
             mailbox.end(error)
 
-    def connected(self, connection: Connection, session_present: bool) -> None:
-        self._connection = connection
-        mailboxes = (self._strays, *self.mailboxes.values())
-        if not session_present:
-            self._receipts.clear()
-            self._orphans.update(message for mailbox in mailboxes for message in mailbox)
-            return
+    def connected(self, connection: Connection, session_present: bool, *, certain: bool) -> None:
+        """Without `certain`, a session that is present may be a new and empty one."""
+        if not session_present or not certain:
+            self._orphans.update(message for mailbox in self.mailboxes.values() for message in mailbox)
         # The broker sends again all that is unacknowledged. At QoS 2 the identifier tells a repeat. At QoS 1 it
         # is safer not to rely on that, and to let the repeats replace the messages not yet read.
-        self._receipts = {key: receipt for key, receipt in self._receipts.items() if receipt.qos == 2}
-        for mailbox in mailboxes:
-            mailbox.extract(lambda message: message.qos == 1 and message not in self._orphans)
+        self._receipts = {
+            key: receipt for key, receipt in self._receipts.items() if session_present and receipt.qos == 2
+        }
+        if session_present and certain:
+            self._strays.let_go(lambda stray: stray.packet.qos == 1)
+            for mailbox in self.mailboxes.values():
+                mailbox.extract(lambda message: message.qos == 1 and message not in self._orphans)
+        for mailbox in self.mailboxes.values():
+            mailbox.was_named = False
+        self._connection = connection
 
     def disconnected(self) -> None:
         self._connection = None
 
     def on_publish(self, packet: Publish) -> None:
-        if packet.qos == 2 and (known := self._receipts.get(packet.packet_id)):
+        if packet.qos == 2 and packet.dup and (known := self._receipts.get(packet.packet_id)):
             if not known.holders:
                 self._answer(known)
             return
-        mailboxes = self._addressees(packet)
-        acknowledge = None
+        receipt = None
         if packet.qos:
-            receipt = self._receipts[packet.packet_id] = _Receipt(packet.packet_id, packet.qos, len(mailboxes))
-            acknowledge = partial(self._acknowledge, receipt)
-        for mailbox in mailboxes:
-            mailbox.put(Message(packet, acknowledge))
-        if mailboxes[0] is self._strays:
-            self._drop_hopeless_strays()
-            self._stray_timer = self._stray_timer or self._loop.call_later(STRAY_PATIENCE_S, self._mention_strays)
+            receipt = self._receipts[packet.packet_id] = _Receipt(packet.packet_id, packet.qos, len(packet.payload))
+        identifiers = packet.properties.subscription_ids
+        named = [mailbox for key in identifiers for mailbox in self._by_identifier.get(key, ())]
+        candidates = dict.fromkeys(named) or self.mailboxes.values()
+        concerned = named if len(named) == 1 else [box for box in candidates if matches(box.name, packet.topic)]
+        for mailbox in concerned:
+            if named or not mailbox.was_named:
+                mailbox.was_named = bool(named)
+                mailbox.put(Message(packet, self._hold(receipt)))
+        awaited = {key for key in identifiers if key not in self._by_identifier}
+        if (self._durable or self._subscribing) and (not concerned or (awaited and self._starting)):
+            self._strays.add(Stray(packet, partial(self._hold, receipt), awaited, served=bool(concerned)))
+        elif receipt and not receipt.holders:
+            self._answer(receipt)
 
     def on_release(self, packet: PubRel) -> None:
         self._receipts.pop(packet.packet_id, None)
         if self._connection:
             self._connection.send(PubComp(packet.packet_id))
 
-    def _addressees(self, packet: Publish) -> list[Mailbox]:
-        """Identifiers keep overlapping subscriptions from seeing each other's copies. The topic is the fallback."""
-        named = [box for key in packet.properties.subscription_ids for box in self._by_identifier.get(key, ())]
-        if len(named) == 1:
-            return named
-        candidates = dict.fromkeys(named) or self.mailboxes.values()
-        return [mailbox for mailbox in candidates if matches(mailbox.name, packet.topic)] or [self._strays]
+    def _hold(self, receipt: _Receipt | None) -> Callable[[], None] | None:
+        if receipt is None:
+            return None
+        receipt.holders += 1
+        return partial(self._acknowledge, receipt)
 
     def _acknowledge(self, receipt: _Receipt) -> None:
         if threading.get_ident() != self._thread:
@@ -136,22 +149,34 @@ class Inbox:
             self._answer(receipt)
 
     def _answer(self, receipt: _Receipt) -> None:
+        self._reviews_without_answer = 0
         if receipt.qos == 1:
             del self._receipts[receipt.packet_id]
         if self._connection:
             self._connection.send((PubAck if receipt.qos == 1 else PubRec)(receipt.packet_id))
 
-    def _drop_hopeless_strays(self) -> None:
-        if not self._durable and not self._subscribing:
-            for message in self._strays.extract(lambda _: True):
-                message.ack()
+    def _stop_starting(self) -> None:
+        """A message that one subscription has had stops waiting for another, which may be a leftover."""
+        self._starting = False
+        self._strays.let_go(lambda stray: stray.served)
 
-    def _mention_strays(self) -> None:
-        self._stray_timer = None
-        if self._strays:
-            log.warning(
-                "%d messages, the first to %s, wait for a subscription that this session made earlier; "
-                "subscribe to it again or unsubscribe from it, or they will hold up the others",
-                len(self._strays),
-                quoted(next(iter(self._strays)).topic),
-            )
+    def _review(self) -> None:
+        self._review_timer = self._loop.call_later(REVIEW_S, self._review)
+        self._stop_starting()
+        held = self._receipts.values()
+        is_full = len(held) >= RECEIVE_MAXIMUM or sum(receipt.size for receipt in held) >= BROKER_WINDOW_BYTES * 0.9
+        if is_full and any(mailbox.is_starved for mailbox in self.mailboxes.values()):
+            self._reviews_without_answer += 1
+            if self._reviews_without_answer == 1:
+                log.warning(
+                    "the broker holds back new messages, as %d are unacknowledged: %s", len(held), self._advice()
+                )
+
+    def _advice(self) -> str:
+        if not self._strays.waiting:
+            return "read every subscription, and call ack() on a message from get() or from a loop that was left"
+        topic = quoted(self._strays.waiting[0].packet.topic)
+        return (
+            f"some, such as one to {topic}, are for a subscription of an earlier run; "
+            "read it, unsubscribe from it, or start the session afresh (fresh=True, --fresh)"
+        )

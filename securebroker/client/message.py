@@ -5,12 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-import msgspec
-
-from ..errors import ConfigError
-from ..logs import quoted
 from ..mqtt.packets import Publish
-from ..topics import topic_problem
 
 
 class Message:
@@ -26,6 +21,10 @@ class Message:
 
     def __repr__(self) -> str:
         return f"<Message {self.topic!r}: {self.payload[:60]!r}{'...' * (len(self.payload) > 60)}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A copy, as for another process, has the content. Only the original can be acknowledged."""
+        return Message, (self._packet, None)
 
     @property
     def topic(self) -> str:
@@ -87,27 +86,3 @@ class Will:
     retain: bool = False
     delay: int = 0
     """Seconds for which a client with a `session` may still come back and cancel it."""
-
-
-def to_bytes(payload: object) -> bytes:
-    """Bytes and text as they are, and anything else as JSON."""
-    try:
-        if isinstance(payload, bytes | bytearray | memoryview):
-            return bytes(payload)
-        if isinstance(payload, str):
-            return payload.encode()
-        # msgspec's own encoder would silently turn NaN into null.
-        options: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False, "allow_nan": False}
-        return json.dumps(payload, default=msgspec.to_builtins, **options).encode()
-    except (TypeError, ValueError) as error:
-        raise ConfigError(f"cannot send this payload ({error}); encode it as bytes yourself") from None
-
-
-def check_topic(topic: str) -> None:
-    if problem := topic_problem(topic):
-        raise ConfigError(f"{quoted(topic)} is not a topic: {problem}")
-
-
-def check_qos(qos: int) -> None:
-    if qos not in (0, 1, 2):
-        raise ConfigError(f"qos must be 0, 1 or 2, not {qos!r}")

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 
 from ..errors import ConnectionFailed, Rejected, SecureBrokerError
@@ -96,7 +97,7 @@ class Requests:
         self._open.clear()
         self._waiting.clear()
         for request in requests:
-            request.done(error)
+            request.done(copy(error))
 
     def pump(self) -> None:
         while self._waiting and (connection := self._connection) and not connection.congested:

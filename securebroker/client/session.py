@@ -2,7 +2,10 @@
 
 import asyncio
 import random
+from copy import copy
 from functools import partial
+
+from msgspec import structs
 
 from ..errors import ConnectionFailed, SecureBrokerError, Timeout
 from ..logs import log
@@ -12,11 +15,12 @@ from .connection import Connection
 from .endpoint import Endpoint
 from .faults import Interruption
 from .inbox import Inbox, identifier_of
+from .mailbox import Mailbox
 from .requests import Request, Requests, completing
-from .subscription import Mailbox
 
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 10.0
+STEADY_S = 1.0  # a connection that is lost sooner does not reset the backoff
 RECONNECT_TIMEOUT_S = 30.0  # for one attempt; there is no limit on attempts
 
 
@@ -29,7 +33,12 @@ class Session:
         self._endpoint = endpoint
         self._connect = connect
         self._requests = Requests()
-        self._inbox = Inbox(durable=not connect.clean_start)
+        self._durable = connect.properties.session_expiry is not None
+        self._inbox = Inbox(self._durable)
+        self._loop = asyncio.get_running_loop()
+        self._latest: Connection | None = None
+        self._certain = True
+        """No CONNACK has gone astray, which might have said that the session was lost."""
         self._subscribed: dict[str, mqtt.Request] = {}
         self._identifiers_work = True
         self._keeper: asyncio.Task[None] | None = None
@@ -37,26 +46,32 @@ class Session:
 
     async def open(self, timeout: float | None) -> None:
         """Tries once: a first connection that fails is most likely a mistake, and should say so at once."""
-        connection = Connection(self._endpoint, self._connect, self)
         try:
-            await connection.open(timeout)
-        except Interruption as interruption:
-            raise ConnectionFailed(f"cannot connect to {self._endpoint}: {interruption}") from None
+            connection = await self._dial(timeout)
+        except BaseException as error:
+            self._inbox.end(None)
+            if isinstance(error, Interruption):
+                raise ConnectionFailed(f"cannot connect to {self._endpoint}: {error}") from None
+            raise
+        if self._failure:
+            raise copy(self._failure)
         self._keeper = asyncio.create_task(self._keep_connected(connection))
 
     async def close(self) -> None:
-        keeper, self._keeper = self._keeper, None
-        if keeper is None:
-            return
-        keeper.cancel()
-        await asyncio.wait([keeper])
+        """Takes effect before its first wait, so that cancelling it leaves nothing running."""
         self._failure = ConnectionFailed("the client has been closed")
+        if self._loop.is_closed():
+            return
         self._requests.fail(self._failure)
         self._inbox.end(None)
-        if self.connection:
-            await self.connection.close()
-        if not keeper.cancelled():
-            keeper.result()
+        if keeper := self._keeper:
+            keeper.cancel()
+        if self._latest:
+            await self._latest.close()
+        if keeper:
+            await asyncio.wait([keeper])
+            if not keeper.cancelled():
+                keeper.result()
 
     async def publish(self, packet: mqtt.Publish, timeout: float | None) -> None:
         answer = asyncio.get_running_loop().create_future()
@@ -92,8 +107,10 @@ class Session:
         await self._ask(Request(mqtt.Unsubscribe(0, [topic_filter]), done), answer, timeout)
 
     async def _ask(self, request: Request, answer: asyncio.Future[None], timeout: float | None) -> None:
+        if asyncio.get_running_loop() is not self._loop:
+            raise ConnectionFailed("this client belongs to the event loop that connected it; make one in each loop")
         if self._failure:
-            raise self._failure
+            raise copy(self._failure)
         self._requests.submit(request)
         try:
             async with asyncio.timeout(timeout):
@@ -117,6 +134,15 @@ class Session:
         if error and not self._failure:
             self._end_subscription(topic_filter, error)
 
+    async def _dial(self, timeout: float | None) -> Connection:
+        connection = self._latest = Connection(self._endpoint, self._connect, self)
+        try:
+            await connection.open(timeout)
+        except Interruption:
+            self._certain &= not connection.was_made
+            raise
+        return connection
+
     async def _keep_connected(self, connection: Connection) -> None:
         loop, backoff_s = asyncio.get_running_loop(), FIRST_BACKOFF_S
         try:
@@ -126,7 +152,7 @@ class Session:
                 if not isinstance(fault, Interruption):
                     raise fault
                 log.warning("lost the connection to %s: %s; reconnecting", self._endpoint, fault)
-                if loop.time() - began > MAX_BACKOFF_S:  # one that was lost at once does not count as a success
+                if loop.time() - began > STEADY_S:
                     backoff_s = FIRST_BACKOFF_S
                 connection, backoff_s = await self._reconnect(backoff_s)
         except SecureBrokerError as error:
@@ -139,9 +165,8 @@ class Session:
         while True:
             await asyncio.sleep(random.uniform(backoff_s / 2, backoff_s))  # so that a fleet does not return at once
             backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
-            connection = Connection(self._endpoint, self._connect, self)
             try:
-                await connection.open(RECONNECT_TIMEOUT_S)
+                connection = await self._dial(RECONNECT_TIMEOUT_S)
             except Interruption as interruption:
                 log.debug("cannot connect to %s: %s", self._endpoint, interruption)
             else:
@@ -158,15 +183,18 @@ class Session:
     def connected(self, connection: Connection, session_present: bool) -> None:
         self.connection, self.present = connection, session_present
         self._identifiers_work = connection.limits.subscription_ids_available != 0
-        self._inbox.connected(connection, session_present)
+        self._connect.clean_start = not self._durable  # a fresh start is made only once
+        certain, self._certain = self._certain, True
+        self._inbox.connected(connection, session_present, certain=certain)
         if not session_present:
             self._requests.session_lost()
         for topic_filter, wanted in self._subscribed.items():
-            if not session_present:
-                again = Request(self._subscribe_packet(wanted), partial(self._resubscribed, topic_filter))
-                self._requests.submit(again, first=True)
-            if not session_present or not wanted.qos:
-                self._inbox.mailboxes[topic_filter].note_gap("they were not kept while the connection was down")
+            if not (session_present and certain):
+                # Retained messages come again only if the subscription really was gone.
+                renewed = self._subscribe_packet(structs.replace(wanted, retain_handling=wanted.retain_handling or 1))
+                self._requests.submit(Request(renewed, partial(self._resubscribed, topic_filter)), first=True)
+            if not (session_present and certain and wanted.qos):
+                self._inbox.mailboxes[topic_filter].note_gap("the connection was down, and they may not have been kept")
         self._requests.connected(connection, session_present)
 
     def received(self, packet: mqtt.Packet) -> None:

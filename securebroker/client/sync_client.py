@@ -1,16 +1,19 @@
 """The client for programs without asyncio: an AsyncClient on a thread of its own."""
 
 import asyncio
+import os
 import threading
 from collections.abc import Coroutine, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from ..errors import ConnectionFailed
 from ..loops import new_event_loop
-from .async_client import AsyncClient, Retained, not_connected
+from .arguments import check_timeout
+from .async_client import AsyncClient, Patience, Retained, not_connected
 from .endpoint import File
+from .mailbox import Mailbox
 from .message import Message, Will
-from .subscription import BaseSubscription, Mailbox
+from .subscription import BaseSubscription
 
 T = TypeVar("T")
 
@@ -23,10 +26,19 @@ class _Worker:
         self._stop = asyncio.Event()
         self._lock = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="securebroker-client", daemon=True)
+        self._process = os.getpid()
         self.running = True
         self._thread.start()
 
+    @property
+    def is_inherited(self) -> bool:
+        """A fork copies everything but the thread."""
+        return os.getpid() != self._process
+
     def call(self, work: Coroutine[Any, Any, T]) -> T:
+        if self.is_inherited:
+            work.close()
+            raise ConnectionFailed("this client belongs to the process that connected it; make one in each process")
         with self._lock:  # or `work` could reach a loop that has just stopped, and never be answered
             if not self.running:
                 work.close()
@@ -55,26 +67,35 @@ class _Worker:
 
 
 class Subscription(BaseSubscription):
-    """The messages that match a filter, for `for` or `get`."""
+    """The messages that match a filter."""
 
     def __init__(self, mailbox: Mailbox, worker: _Worker) -> None:
         super().__init__(mailbox)
         self._worker = worker
 
     def __iter__(self) -> Iterator[Message]:
-        """Acknowledges each message when the loop asks for the next. Ends when the client is closed."""
+        """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
         while message := self._take(None):
             try:
                 yield message
             except GeneratorExit:
-                self._left_early(message)
+                self._leave_to_caller(message)
                 raise
             message.ack()
 
+    def __next__(self) -> Message:
+        """One step of a loop: acknowledges the message of the step before."""
+        if self._current:
+            self._current.ack()
+        self._current = self._take(None)
+        if self._current is None:
+            raise StopIteration
+        return self._current
+
     def get(self, timeout: float | None = None) -> Message:
-        """Acknowledges the message that `get` last returned, and waits for the next. Raises Timeout."""
-        self._before_get()
-        return self._after_get(self._take(timeout))
+        """Waits for one message, or raises Timeout. In a durable session, call its `ack` when it is dealt with."""
+        check_timeout(timeout)
+        return self._hand_over(self._take(timeout))
 
     def _take(self, timeout: float | None) -> Message | None:
         try:
@@ -100,6 +121,7 @@ class Client:
         key: File | None = None,
         session: str | None = None,
         session_expiry: int | None = None,
+        fresh: bool = False,
         will: Will | None = None,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
@@ -111,6 +133,7 @@ class Client:
             key=key,
             session=session,
             session_expiry=session_expiry,
+            fresh=fresh,
             will=will,
             keep_alive=keep_alive,
             timeout=timeout,
@@ -137,7 +160,7 @@ class Client:
 
     def close(self) -> None:
         worker, self._worker = self._worker, None
-        if worker:
+        if worker and not worker.is_inherited:
             try:
                 worker.call(self._client.close())
             finally:
@@ -162,7 +185,7 @@ class Client:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
-        timeout: float | None = None,
+        timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON. Raises Rejected if the broker says no."""
         self._running_worker().call(
@@ -181,14 +204,14 @@ class Client:
         )
 
     def subscribe(
-        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: float | None = None
+        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: Patience = ...
     ) -> Subscription:
         """Returns when the subscription is in force."""
         worker = self._running_worker()
         made = worker.call(self._client.subscribe(filter, qos=qos, retained=retained, timeout=timeout))
         return Subscription(made._mailbox, worker)
 
-    def unsubscribe(self, filter: str, *, timeout: float | None = None) -> None:
+    def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages."""
         self._running_worker().call(self._client.unsubscribe(filter, timeout=timeout))
 

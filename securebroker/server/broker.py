@@ -1,6 +1,7 @@
 """The broker as an object, for programs and tests."""
 
 import asyncio
+import re
 import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -13,6 +14,7 @@ from typing import Self
 from ..config.line import load_settings, split_words
 from ..config.settings import ListenerSettings, Settings
 from ..constraints import load_constraints, parse_constraints
+from ..errors import ConfigError
 from ..logs import log
 from ..loops import new_event_loop
 from .service import Service
@@ -35,6 +37,10 @@ class Broker:
         constraints: str | None = None,
         data: str | PathLike[str] | None = None,
     ) -> None:
+        if not isinstance(config, str | None):
+            raise ConfigError("config must be a line as in broker.ini, such as 'TCPListener -p 1883'")
+        if not isinstance(constraints, str | None) or re.fullmatch(r"\S+\.ini", constraints or ""):
+            raise ConfigError("constraints must be the text of the rules; for a file, use --constraints in the line")
         settings = load_settings(split_words(config)) if config else Settings([ListenerSettings(port=0)])
         if config and constraints is None:
             rules = load_constraints(settings.constraints)
@@ -50,13 +56,14 @@ class Broker:
     @property
     def port(self) -> int:
         """The first listener's port. One that was free to choose is known once started, and then kept."""
-        return self._service.listeners[0].port
+        if not (port := self._service.listeners[0].port):
+            raise RuntimeError("the broker has no port until it is started")
+        return port
 
     @property
     def url(self) -> str:
         """Where a client on this machine finds the first listener."""
-        listener = self._service.listeners[0]
-        return replace(listener.settings, port=listener.port).local_url
+        return replace(self._service.listeners[0].settings, port=self.port).local_url
 
     def start(self) -> None:
         """Returns once clients can connect. A stopped broker can be started again."""

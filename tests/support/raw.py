@@ -17,20 +17,22 @@ def props(**values):
 
 
 class Raw:
-    def __init__(self, port, version=mqtt.V5, tls=None, receive_buffer=None):
-        self.version = version
-        self.sock = socket.socket()
-        if receive_buffer:
-            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
-        self.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self.sock.settimeout(PATIENCE_S)
-        self.sock.connect(("127.0.0.1", port))
-        if tls:
-            self.sock = tls.wrap_socket(self.sock, server_hostname="localhost")
+    def __init__(self, sock, version):
+        self.sock, self.version = sock, version
+        sock.settimeout(PATIENCE_S)
         self.connack = None
         self._decoder = Decoder(version)
         self._packets = deque()
         self._ids = count()
+
+    @classmethod
+    def dial(cls, port, version=mqtt.V5, tls=None, receive_buffer=None):
+        sock = socket.socket()
+        if receive_buffer:
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, receive_buffer)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        sock.connect(("127.0.0.1", port))
+        return cls(tls.wrap_socket(sock, server_hostname="localhost") if tls else sock, version)
 
     def connect(self, client_id="", *, durable=False, clean=None, keep_alive=0, will=None, **properties):
         if durable:

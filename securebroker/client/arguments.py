@@ -1,0 +1,105 @@
+"""Checks what a caller passes, so that a mistake is named now and not met later on the connection."""
+
+import json
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+
+import msgspec
+
+from ..errors import ConfigError
+from ..logs import printable, quoted
+from ..mqtt import wire
+from ..mqtt.properties import NO_PROPERTIES, Properties
+from ..topics import filter_problem, topic_problem
+
+MAX_SECONDS = 2**32 - 1
+MAX_PAYLOAD_BYTES = wire.MAX_VARINT - 2**20  # MQTT's own limit, less room for the topic and properties
+
+
+def require(holds: bool, name: str, expected: str, value: object) -> None:
+    if not holds:
+        raise ConfigError(f"{name} must be {expected}, not {printable(repr(value), 60)}")
+
+
+def check_text(name: str, value: object) -> None:
+    require(isinstance(value, str), name, "a str", value)
+    try:
+        wire.string(str(value))
+    except ValueError as error:
+        raise ConfigError(f"cannot send this {name}: {error}") from None
+
+
+def check_topic(topic: str, name: str = "topic") -> None:
+    require(isinstance(topic, str), name, "a str", topic)
+    if problem := topic_problem(topic):
+        raise ConfigError(f"{quoted(topic)} is not a topic: {problem}")
+
+
+def check_filter(topic_filter: str) -> None:
+    require(isinstance(topic_filter, str), "filter", "a str", topic_filter)
+    if problem := filter_problem(topic_filter):
+        raise ConfigError(f"{quoted(topic_filter)} is not a topic filter: {problem}")
+
+
+def check_qos(qos: object) -> None:
+    require(isinstance(qos, int) and 0 <= qos <= 2, "qos", "0, 1 or 2", qos)
+
+
+def check_seconds(name: str, value: object, least: int = 0, most: int = MAX_SECONDS) -> None:
+    require(isinstance(value, int) and least <= value <= most, name, f"whole seconds from {least} to {most}", value)
+
+
+def check_timeout(timeout: object) -> None:
+    is_number = isinstance(timeout, int | float) and 0 <= timeout < math.inf
+    require(timeout is None or is_number, "timeout", "a number of seconds, or None for no limit", timeout)
+
+
+def to_properties(
+    expiry: int | None,
+    user: Mapping[str, str] | None,
+    content_type: str | None,
+    response_topic: str | None,
+    correlation_data: bytes | None,
+) -> Properties:
+    if expiry is not None:
+        check_seconds("expiry", expiry)
+    require(user is None or isinstance(user, Mapping), "properties", "a dict of str to str", user)
+    pairs = tuple((user or {}).items())
+    for name, value in pairs:
+        check_text("property name", name)
+        check_text("property value", value)
+    if content_type is not None:
+        check_text("content_type", content_type)
+    if response_topic is not None:
+        check_topic(response_topic, "response_topic")
+    fits = correlation_data is None or (isinstance(correlation_data, bytes) and len(correlation_data) <= 0xFFFF)
+    require(fits, "correlation_data", "up to 65535 bytes", correlation_data)
+    properties = Properties(
+        message_expiry=expiry,
+        user=pairs,
+        content_type=content_type,
+        response_topic=response_topic,
+        correlation_data=correlation_data,
+    )
+    return NO_PROPERTIES if properties == NO_PROPERTIES else properties
+
+
+def to_bytes(payload: object, limit: int = MAX_PAYLOAD_BYTES) -> bytes:
+    """Bytes and text as they are, and anything else as JSON."""
+    try:
+        if isinstance(payload, bytes | bytearray | memoryview):
+            data = bytes(payload)
+        elif isinstance(payload, str):
+            data = payload.encode()
+        elif isinstance(payload, Decimal) and payload.is_finite():
+            data = str(payload).encode()
+        else:  # msgspec's own encoder would silently turn NaN into null
+            options: dict[str, Any] = {"separators": (",", ":"), "ensure_ascii": False, "allow_nan": False}
+            data = json.dumps(payload, default=msgspec.to_builtins, **options).encode()
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"cannot send this payload ({error}); encode it as bytes yourself") from None
+    if len(data) > limit:
+        raise ConfigError(f"cannot send this payload: it is {len(data)} bytes, and MQTT carries {limit}")
+    return data
