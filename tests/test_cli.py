@@ -96,6 +96,10 @@ def test_sub_with_a_session_gets_each_message_once(site, cli):
         cli("pub", "t", text)
     assert cli("sub", "t", "--session", "s", "--count", 2).stdout == "t a\nt b\n"
     assert cli("sub", "t", "--session", "s", "--count", 1).stdout == "t c\n"
+    cli("pub", "t", "discarded")
+    cli("sub", "t", "--session", "s", "--fresh", "--count", 0)
+    cli("pub", "t", "d")
+    assert cli("sub", "t", "--session", "s", "--count", 1).stdout == "t d\n"
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
@@ -105,6 +109,21 @@ def test_sub_escapes_what_it_prints_and_ends_cleanly(site, cli, sub, number):
     assert listener.stdout.readline() == "t é\\x1b[2J\\n\\xff\n"
     listener.send_signal(number)
     assert (listener.wait(PATIENCE_S), listener.stderr.read()) == (0, "")
+
+
+def test_pub_takes_piped_input_and_sub_copes_with_its_output_failing(site, sub, spawn):
+    subprocess.run([*SECUREBROKER, "pub", "--retain", "t"], input=b"piped", check=True)
+    listener = sub("t")
+    assert listener.stdout.readline() == "t piped\n"
+    listener.stdout.close()
+    subprocess.run([*SECUREBROKER, "pub", "t", "more"], check=True)
+    assert (listener.wait(PATIENCE_S), listener.stderr.read()) == (0, "")
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*SECUREBROKER, "sub", "t"], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.splitlines()[1:]) == (
+        1,
+        ["error: cannot write the output: No space left on device"],
+    )
 
 
 def test_clients_can_be_told_where_to_go_and_who_to_be(site, cli):
@@ -162,6 +181,9 @@ def test_init_writes_the_shipped_files_and_keeps_existing_ones(cli):
         ("TCPListener -p 0", "constraints.ini: No such file or directory; create it"),
         ("SSLListener --prot 0", "did you mean '--port'"),
         ("check file absent.ini", "absent.ini: No such file"),
+        ("broker.ini", "write: securebroker file broker.ini"),
+        ("-p 1883", "write TCPListener or SSLListener before it"),
+        ("check TCPListener + SSLListener", "two listeners have the same port"),
         ("pub t x", "give --url"),
         ("certs issue pump", "run 'securebroker certs init' first"),
     ],

@@ -47,9 +47,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character of a message
     words = list(sys.argv[1:] if arguments is None else arguments)
-    if words:
-        words[0] = broker.command_for(words[0])
     try:
+        words[:1] = map(broker.command_for, words[:1])
         app(messages.shield_numbers(words), prog_name="securebroker")
     except SecureBrokerError as error:
         print(

@@ -9,6 +9,7 @@ import typer
 
 from ..config.line import LISTENER_CLASSES, SWITCHES, listener_class, load_settings
 from ..config.scaffold import write_templates
+from ..errors import ConfigError
 from ..logs import log
 
 if TYPE_CHECKING:
@@ -17,11 +18,15 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 # The words after these commands are a configuration line, which has one parser whether typed or in a file.
-_TAKES_A_LINE = {"ignore_unknown_options": True, "allow_extra_args": True, "help_option_names": ["--help"]}
+_TAKES_A_LINE = {"ignore_unknown_options": True, "allow_extra_args": True}
 
 
 def command_for(word: str) -> str:
     """The command that a listener's name stands for, however a configuration line may spell it."""
+    if word.endswith(".ini"):
+        raise ConfigError(f"to run the broker that a file describes, write: securebroker file {word}")
+    if any(word in switch.names for switch in SWITCHES):
+        raise ConfigError(f"{word} is a listener's switch; write TCPListener or SSLListener before it")
     return listener_class(word) or word
 
 

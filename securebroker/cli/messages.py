@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ..errors import SecureBrokerError
 from ..logs import printable, quoted
 
 if TYPE_CHECKING:
@@ -35,13 +36,14 @@ def _client(
     key: Path | None,
     name: str | None,
     session: str | None = None,
+    fresh: bool = False,
 ) -> "Client":
     from ..client import Client
     from ..client.discovery import Access, discover
 
     found = discover(Access(url, ca, cert, key), name)
     assert found.url is not None
-    return Client(found.url, ca=found.ca, cert=found.cert, key=found.key, session=session)
+    return Client(found.url, ca=found.ca, cert=found.cert, key=found.key, session=session, fresh=fresh)
 
 
 def shield_numbers(words: list[str]) -> list[str]:
@@ -55,7 +57,7 @@ def shield_numbers(words: list[str]) -> list[str]:
 @app.command("pub")
 def pub(
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
-    message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Empty if left out.")] = None,
+    message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Else all of standard input.")] = None,
     qos: Qos = 1,
     retain: Annotated[bool, typer.Option("--retain", "-r", help="Keep it for later subscribers.")] = False,
     url: Url = None,
@@ -70,14 +72,23 @@ def pub(
       securebroker pub sensors/7/temp 21.5
       securebroker pub --retain --as pump-7 devices/7/status '{"on": true}'
     """
-    with _client(url, ca, cert, key, name) as client:
-        client.publish(topic, os.fsencode(message or ""), qos=qos, retain=retain)
+    client = _client(url, ca, cert, key, name)
+    payload = _piped_input() if message is None else os.fsencode(message)
+    with client:
+        client.publish(topic, payload, qos=qos, retain=retain)
+
+
+def _piped_input() -> bytes:
+    from ..client.arguments import MAX_PAYLOAD_BYTES
+
+    return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
 
 
 @app.command("sub")
 def sub(
     topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Have messages kept while away.")] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="First discard all that the session holds.")] = False,
     count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Exit after this many.")] = None,
     qos: Qos = 1,
     url: Url = None,
@@ -93,11 +104,19 @@ def sub(
       securebroker sub 'sensors/#' --session display --count 10
     """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), _client(url, ca, cert, key, name, session) as client:
+    with suppress(KeyboardInterrupt), _client(url, ca, cert, key, name, session, fresh) as client:
         messages = client.subscribe(topic_filter, qos=qos)
+        if "*" in topic_filter:
+            print("warning: * is an ordinary character; the wildcards are + and #", file=sys.stderr)
         print(f"subscribed to {quoted(topic_filter)}", file=sys.stderr)
         for message in islice(messages, count):
-            print(_line(message), flush=True)
+            try:
+                print(_line(message), flush=True)
+            except OSError as error:
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+                if isinstance(error, BrokenPipeError):  # the reader has all that it wants
+                    return
+                raise SecureBrokerError(f"cannot write the output: {error.strerror}") from None
             message.ack()
 
 

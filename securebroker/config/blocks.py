@@ -1,5 +1,6 @@
 """Parses the block syntax of `blocks.lark`, and says in plain words what is wrong with a file."""
 
+import re
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
@@ -116,7 +117,7 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
     unclosed = f"the block {quoted(header.text)} of line {header.line} is not closed"
     match seen[-1].type:
         case "HEADER" if "=" in last.text:
-            return last.error(f"the rule {quoted(last.text)} is outside a block; put it between {{ and }}")
+            return last.error(f"the rule {quoted(last.text)} is outside a block; put it between {{ and }}{_hint(text)}")
         case "HEADER":
             return last.error(f"no {{ follows the filter {quoted(last.text)}; put its rules between {{ and }}")
         case "NAME" if "/" in last.text or text[seen[-1].end_pos :].lstrip().startswith("{"):
@@ -126,6 +127,10 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
         case "_EQUALS":
             return last.error(f"{quoted(seen[-2])} has no value; write one after =, quoted if it starts with # or ;")
         case _ if at_end:
-            return header.error(f"{unclosed}; end it with }}")
+            return header.error(f"{unclosed}; end it with }}, outside any comment")
         case _:
             return here.error(f"unexpected {quoted(found)}: {unclosed}; write name=value or }}")
+
+
+def _hint(text: str) -> str:
+    return ", and for every topic write [#], as # starts a comment" if re.search(r"(?m)^\s*#\s*\{", text) else ""

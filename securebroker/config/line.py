@@ -144,7 +144,10 @@ def _parse(words: list[str], base: Path) -> Settings:
     listeners = []
     for name, *arguments in _listener_parts(words):
         if listener_class(name) is None:
-            raise ConfigError(f"unknown listener {quoted(name)}; {did_you_mean(name, LISTENER_CLASSES)}")
+            advice = did_you_mean(name, LISTENER_CLASSES)
+            if name.endswith(".ini"):
+                advice = "write 'file NAME' for a configuration, or 'TCPListener --constraints NAME' for rules"
+            raise ConfigError(f"unknown listener {quoted(name)}; {advice}")
         secure = listener_class(name) == "SSLListener"
         values |= {"listener": {}, "tls": {}}
         for written, switch, value in _switches(arguments):
@@ -158,6 +161,9 @@ def _parse(words: list[str], base: Path) -> Settings:
             files = TlsFiles(**values["tls"])
             tls = TlsFiles(base / files.keystore, base / files.truststore, files.key and base / files.key)
         listeners.append(ListenerSettings(**values["listener"], tls=tls))
+    addresses = [(listener.host, listener.port) for listener in listeners if listener.port]
+    if len(set(addresses)) < len(addresses):
+        raise ConfigError("two listeners have the same port; give each its own with -p")
     settings = Settings(listeners, **values["broker"], limits=Limits(**values["limits"]), base=base)
     return replace(settings, constraints=base / settings.constraints, data=base / settings.data)
 

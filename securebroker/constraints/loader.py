@@ -1,5 +1,6 @@
 """From the text of a constraints file to its rules."""
 
+import re
 from pathlib import Path
 
 from ..config.blocks import Block, Setting, parse_blocks
@@ -35,5 +36,6 @@ def _rule(file: str, block: Block, setting: Setting, context: Context) -> Rule:
     try:
         validator = VALIDATORS[name](value, context)
     except ValueError as error:
-        raise setting.value.error(f"{name} for {block.filter.text}: {error}") from None
+        advice = "; write one rule a line" if re.search(r"\s\w+\s*=", value) else ""
+        raise setting.value.error(f"{name} for {block.filter.text}: {error}{advice}") from None
     return Rule(file, setting.name.line, block.filter.text, f"{name}={printable(value)}", validator)

@@ -36,7 +36,7 @@ class Schema:
             if isinstance(kind, jsonschema_rs.ValidationErrorKind.Format) and kind.format == "regex":
                 advice = "; patterns run in linear time, so they cannot look around or refer back"
             elif isinstance(kind, jsonschema_rs.ValidationErrorKind.Referencing):
-                advice = "; a $ref can only point into the same file"
+                advice = "; a $ref can only point into the same file, as in #/$defs/name"
             raise _unusable(path, _explain(error) + advice) from None
         self.accepts = self._validator.is_valid
         self.doubts = list(doubts_about(schema))

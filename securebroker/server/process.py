@@ -44,5 +44,5 @@ def _allow_open_files(max_connections: int | None) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     except (ValueError, OSError):
         allowed = soft
-    if max_connections and allowed < wanted:
-        log.info("the system allows about %d connections; raise 'ulimit -n' for more", allowed - SPARE_FILES)
+    if max_connections and allowed < max_connections:
+        log.warning("the system allows about %d connections; raise 'ulimit -n' for more", allowed - SPARE_FILES)
