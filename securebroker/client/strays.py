@@ -39,9 +39,12 @@ class Strays:
 
     def claim(self, mailbox: Mailbox, identifier: int) -> None:
         """Gives a new subscription what has been waiting for it."""
+        # Some brokers send a copy for each subscription, and this one's need not be the first of them.
+        own_copies = (stray for stray in self.waiting if stray.packet.properties.subscription_ids == (identifier,))
+        own_copy = next(map(_content, own_copies), None)
         for stray in self.waiting:
             if matches(mailbox.name, stray.packet.topic):
-                mailbox.was_named |= identifier in stray.awaited
+                mailbox.was_named |= identifier in stray.awaited or _content(stray) == own_copy
                 if identifier in stray.awaited or not (stray.served or mailbox.was_named):
                     mailbox.put(Message(stray.packet, stray.hold()))
                 stray.awaited.discard(identifier)
@@ -65,6 +68,10 @@ class Strays:
             self._bytes -= _cost(stray)
             if stray.release:
                 stray.release()
+
+
+def _content(stray: Stray) -> tuple[str, bytes]:
+    return stray.packet.topic, stray.packet.payload
 
 
 def _cost(stray: Stray) -> int:
