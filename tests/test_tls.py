@@ -1,6 +1,7 @@
 import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import trustme
@@ -125,6 +126,16 @@ def test_garbage_inside_tls_ends_the_connection_and_publishes_the_will(ca, start
     super(ssl.SSLSocket, client.sock).sendall(b"\x17\x03\x03\x00\x20" + bytes(32))
     assert watcher.payloads(1) == [b"gone"]
     wait_until(lambda: "bad record mac" in caplog.text)
+
+
+def test_failure_to_encrypt_ends_that_connection_only(ca, start, connect, monkeypatch):
+    broker = start(line=f"{TLS} + TCPListener -p 0")
+    client = connect(broker, tls=holding(ca, ca.issue_cert("device.example")))
+    with monkeypatch.context() as patch:
+        patch.setattr(ssl.SSLObject, "write", Mock(side_effect=ssl.SSLWantReadError()))
+        client.send(mqtt.PingReq(), mqtt.Disconnect())
+        assert client.read() is None
+    assert connect(broker._service.listeners[1]).publish("t").code == 0x10
 
 
 def shake_hands(server, client, host):

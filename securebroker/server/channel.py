@@ -148,7 +148,11 @@ class Channel(asyncio.Protocol):
         self._output.clear()
         self._output_bytes = 0
         if data and not self._closed and not self._transport.is_closing():
-            self._transport.write(self._tls.encrypt(data) if self._tls else data)
+            try:
+                self._transport.write(self._tls.encrypt(data) if self._tls else data)
+            except TlsFailure as failure:
+                self._refuse(str(failure))
+                self.abort()
 
     def pause_reading(self) -> None:
         """Stops input until `resume_reading` has been called as often."""

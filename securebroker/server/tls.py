@@ -69,7 +69,10 @@ class TlsLayer:
     def encrypt(self, data: bytes) -> bytes:
         parts = []
         for start in range(0, len(data), SLICE_BYTES):
-            self._tls.write(data[start : start + SLICE_BYTES])
+            try:
+                self._tls.write(data[start : start + SLICE_BYTES])
+            except ssl.SSLError as error:  # as when the peer has left a message of TLS's own half sent
+                raise TlsFailure(_explain(error)) from None
             parts.append(self._outgoing.read())
         return b"".join(parts)
 
@@ -95,4 +98,5 @@ def _explain(error: ssl.SSLError) -> str:
         if error.verify_code in _UNKNOWN_ISSUER:
             return "its certificate is not from a CA in the trust store"
         return f"its certificate is refused: {error.verify_message}"
-    return _CAUSES.get(error.reason or "") or (error.reason or "TLS failed").lower().replace("_", " ")
+    reason = getattr(error, "reason", None) or "it broke off in the middle of a TLS message"
+    return _CAUSES.get(reason) or (reason.lower().replace("_", " ") if reason.isupper() else reason)
