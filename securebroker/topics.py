@@ -1,12 +1,14 @@
 """Topic names and filters (MQTT 5 section 4.7), and a trie that matches one kind against many of the other."""
 
 from collections.abc import Iterator
+from itertools import count
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
 MAX_BYTES = 65535  # MQTT's own limit on a string
 MAX_LEVELS = 200  # each level can cost a trie node; a deeper topic or filter is refused
+SEARCH_STEPS = 100
 
 
 def topic_problem(topic: str) -> str | None:
@@ -125,11 +127,18 @@ class TopicTree(Generic[T]):
                 found.append(node.children["#"])
         return [node.value for node in found if node.value is not None]
 
-    def selected_by(self, topic_filter: str) -> Iterator[T]:
-        """The values whose topic matches `topic_filter`, lazily. The tree may change between two of them."""
+    def selected_by(self, topic_filter: str) -> Iterator[T | None]:
+        """The values whose topic matches `topic_filter`, lazily. The tree may change between two of them.
+
+        A None comes now and then, so that a long search with few finds can be interrupted too.
+        """
         levels = topic_filter.split("/")
         stack = [(self._root, 0)]
-        while stack:
+        for steps in count(1):
+            if not stack:
+                return
+            if steps % SEARCH_STEPS == 0:
+                yield None
             node, depth = stack.pop()
             level = levels[depth] if depth < len(levels) else None
             if level in (None, "#") and node.value is not None:

@@ -1,5 +1,6 @@
 import os
-from contextlib import ExitStack
+import threading
+from contextlib import ExitStack, contextmanager
 
 import pytest
 from hypothesis import settings
@@ -10,6 +11,7 @@ from securebroker import Broker
 from securebroker.core.quotas import Quotas
 from securebroker.mqtt.packets import V5, V311
 from securebroker.security.authority import Authority
+from securebroker.store import sqlite
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
 settings.load_profile("seeded")
@@ -132,3 +134,20 @@ def clock(monkeypatch):
 
     monkeypatch.setattr("securebroker.server.service.time", clock := Clock())
     return clock
+
+
+@pytest.fixture
+def held_disk(monkeypatch):
+    """Inside `with held_disk() as waiting`, no embedded broker's commit finishes. `waiting` says that one has begun."""
+
+    @contextmanager
+    def held_disk():
+        waiting, free, commit = threading.Event(), threading.Event(), sqlite._transaction
+        with monkeypatch.context() as patch:
+            patch.setattr(sqlite, "_transaction", lambda *arguments: (waiting.set(), free.wait(), commit(*arguments)))
+            try:
+                yield waiting
+            finally:
+                free.set()
+
+    return held_disk

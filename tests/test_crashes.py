@@ -2,6 +2,7 @@
 
 import random
 import resource
+import select
 import threading
 from contextlib import suppress
 
@@ -45,6 +46,25 @@ def test_acknowledged_changes_to_sessions_and_retained_messages_survive(launch, 
     assert client.receive().properties.subscription_ids == (7,)
     publisher.subscribe("#")
     assert sorted(publisher.payloads(3)) == [b"gone", b"gone too", b"on"]
+
+
+def test_no_answer_leaves_before_its_commit(start, dial, held_disk, monkeypatch):
+    monkeypatch.setattr("securebroker.server.service.TICK_S", 3600)  # so that no checkpoint can stand in for a commit
+    client = dial(start())
+    for request, answer in [
+        (mqtt.Connect(mqtt.V5, "s", False, properties=mqtt.Properties(session_expiry=60)), mqtt.ConnAck),
+        (mqtt.Subscribe(1, [mqtt.Request("t", 1, no_local=True, retain_handling=2)]), mqtt.SubAck),
+        (mqtt.Publish("t", b"queued", 1, False, 2), mqtt.PubAck),
+        (mqtt.Publish("other", b"retained", 1, True, 3), mqtt.PubAck),
+        (mqtt.Publish("other", b"only a receipt", 2, False, 4), mqtt.PubRec),
+        (mqtt.PubRel(4), mqtt.PubComp),
+        (mqtt.Unsubscribe(5, ["t"]), mqtt.UnsubAck),
+    ]:
+        with held_disk() as waiting:
+            client.send(request)
+            assert waiting.wait(PATIENCE_S), request
+            assert select.select([client.sock], [], [], 0.05)[0] == [], request
+        client.expect(answer)
 
 
 def test_qos_2_delivery_is_on_disk_before_it_leaves(launch, connect):

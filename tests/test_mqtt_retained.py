@@ -52,10 +52,10 @@ def test_long_replay_keeps_to_the_window_and_never_ends_on_a_stale_value(broker,
     subscriber.subscribe("t/#")
     first = subscriber.expect(mqtt.Publish)
     publisher.publish("t/19", b"new", qos=0, retain=True)
-    publisher.assert_quiet()
+    assert subscriber.payloads(1) == [b"new"]
     subscriber.assert_quiet()
     subscriber.send(mqtt.PubAck(first.packet_id))
-    assert subscriber.payloads(19) == [b"old"] * 18 + [b"new"]
+    assert subscriber.payloads(18) == [b"old"] * 18
     subscriber.assert_quiet()
 
 
@@ -68,6 +68,38 @@ def test_older_backlog_goes_before_the_retained_messages_of_a_renewed_subscripti
     subscriber.subscribe("t")
     subscriber.send(mqtt.PubAck(first.packet_id))
     assert subscriber.payloads(3) == [b"2", b"3", b"3"]
+
+
+def test_messages_of_the_same_batch_go_before_the_retained_ones_too(broker, connect):
+    client = connect(broker)
+    client.subscribe("t")
+    publishes = [mqtt.Publish("t", b"%d" % n, 1, True, n) for n in (1, 2)]
+    client.send(*publishes, mqtt.Subscribe(3, [mqtt.Request("t", 1)]))
+    messages = [packet for packet in (client.read() for _ in range(6)) if isinstance(packet, mqtt.Publish)]
+    assert [(m.payload, m.retain) for m in messages] == [(b"1", False), (b"2", False), (b"2", True)]
+
+
+def test_search_that_takes_many_turns_finds_everything(broker, connect, monkeypatch):
+    monkeypatch.setattr("securebroker.core.outbox.TURN_BYTES", 1)
+    client = connect(broker)
+    for n in range(300):
+        client.publish(f"d/{n}/{'wanted' if n % 150 == 149 else 'other'}", b"%d" % n, qos=0, retain=True)
+    client.subscribe("d/+/wanted")
+    assert client.payloads(2) == [b"149", b"299"]
+
+
+def test_durable_subscription_is_still_owed_its_retained_messages_after_a_restart(broker, connect):
+    subscriber = connect(broker, "s", durable=True, receive_maximum=1)
+    for n in range(5):
+        subscriber.publish(f"t/{n}", b"%d" % n, retain=True)
+    subscriber.subscribe("t/#")
+    for owed in ([b"0", b"0", b"1", b"2", b"3", b"4"], []):  # the one in flight, then all from the start
+        subscriber.disconnect()
+        broker.stop()
+        broker.start()
+        subscriber = connect(broker, "s", durable=True)
+        assert subscriber.payloads(len(owed)) == owed
+        subscriber.assert_quiet()
 
 
 def test_retained_messages_outlast_a_restart(broker, connect):
@@ -92,7 +124,9 @@ def test_full_retained_store_refuses_more_but_lets_values_change(start, connect)
     assert client.publish("b", bytes(500), retain=True).code == 0x97
     assert client.publish("a", b"1" * 500, retain=True).code < 0x80
     old = connect(broker, version=mqtt.V311)
-    old.send(mqtt.Publish("b", bytes(500), 1, True, 1))
+    client.subscribe("next")
+    old.send(mqtt.Publish("b", bytes(500), 1, True, 1), mqtt.Publish("next", b"must not overtake", 1, False, 2))
     assert old.read() is None  # never acknowledged
+    client.assert_quiet()
     client.publish("a", b"", retain=True)
     assert client.publish("b", bytes(500), retain=True).code < 0x80

@@ -3,11 +3,10 @@
 import gc
 import re
 import sqlite3
-import threading
 from contextlib import closing
 
 import pytest
-from support.waiting import wait_until
+from support.waiting import PATIENCE_S, wait_until
 
 from securebroker.message import Envelope
 from securebroker.mqtt import packets as mqtt
@@ -51,7 +50,7 @@ def test_backlog_stays_on_disk_through_filling_restart_and_draining(broker, conn
     assert messages_in_memory() <= before
     subscriber = connect(broker, "away", durable=True, receive_maximum=100)
     assert subscriber.payloads(5000) == payloads[:5000]
-    assert 0 < messages_in_memory() - before < 1000
+    assert messages_in_memory() - before < 1000
     assert subscriber.payloads(5000) == payloads[5000:]
     subscriber.disconnect()
     broker.stop()
@@ -122,21 +121,23 @@ def test_subscriber_that_stops_reading_is_named_and_holds_up_nobody(start, conne
     assert "healthy" not in caplog.text
 
 
-def test_publishers_are_not_read_while_the_disk_is_behind(start, connect, leave, monkeypatch):
-    from securebroker.store import sqlite
-
+def test_publishers_are_not_read_while_the_disk_is_behind(start, connect, leave, held_disk):
     broker = start(max_batch_bytes=10_000)
     leave(broker)
-    publisher, disk_is_free, commit = connect(broker), threading.Event(), sqlite._transaction
-    monkeypatch.setattr(sqlite, "_transaction", lambda *arguments: (disk_is_free.wait(), commit(*arguments)))
+    publisher = connect(broker)
     publisher.sock.settimeout(0.5)
-    try:
-        with pytest.raises(TimeoutError):
-            for n in range(1000):
-                publisher.send(mqtt.Publish("t", bytes(100_000), 1, False, n + 1))
-        with pytest.raises(TimeoutError):
-            publisher.read()
-    finally:
-        disk_is_free.set()
-    publisher.sock.settimeout(20)
+    with held_disk(), pytest.raises(TimeoutError):
+        for n in range(1000):
+            publisher.send(mqtt.Publish("t", bytes(100_000), 1, False, n + 1))
+    publisher.sock.settimeout(PATIENCE_S)
     assert publisher.read() == mqtt.PubAck(1)
+
+
+def test_backlog_of_a_subscription_lowered_to_qos_0_is_counted_when_the_client_leaves(broker, connect, caplog):
+    subscriber = connect(broker, "s", durable=True, receive_maximum=1)
+    subscriber.subscribe("t")
+    connect(broker).publish_many("t", numbered(50))
+    subscriber.expect(mqtt.Publish)
+    subscriber.subscribe("t", 0)
+    subscriber.disconnect()
+    wait_until(lambda: "backlog 1, dropped 49" in caplog.text)

@@ -100,6 +100,10 @@ class Model:
         self.unanswered, self.receipts, self.acks = {}, set(), []
         self.got, self.owed = defaultdict(list), set()
 
+    def hang_up(self):
+        self.link.adapter.hung_up()
+        self.link, self.greeted = None, False
+
     def send(self, packet):
         self.link.up += encode(packet, mqtt.V5)
 
@@ -194,6 +198,29 @@ class Model:
         return {(name, number) for name, number in self.owed if number not in self.got[name]}
 
 
+class Fidget(Model):
+    """A durable client that keeps changing its subscriptions, and so is owed nothing in particular."""
+
+    filters = ("a/y", "+/+", "b/#")  # no other client's, so that their streams are durable only while it says so
+
+    def qos_for(self, topic):
+        return -1
+
+    def publish(self):
+        rng, topic_filter = self.world.rng, self.world.rng.choice(self.filters)
+        if rng.random() < 0.2:
+            self.send(mqtt.Unsubscribe(1, [topic_filter]))
+        else:
+            self.send(mqtt.Subscribe(1, [mqtt.Request(topic_filter, rng.choice([0, 0, 1, 2]))]))
+        if rng.random() < 0.3:
+            self.link.adapter.receive(bytes(self.link.up))
+            self.hang_up()
+
+    def handle(self, packet):
+        if not isinstance(packet, mqtt.UnsubAck):
+            super().handle(packet)
+
+
 class World:
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
@@ -207,6 +234,7 @@ class World:
             Model(self, f"c{n}", n < 3, {f: rng.choice([0, 1, 2, 2]) for f in rng.sample(FILTERS, rng.randint(1, 4))})
             for n in range(5)
         ]
+        self.clients.append(Fidget(self, "fidget", True, {"a/y": 0}))
         self.boot()
 
     def boot(self):
@@ -226,11 +254,10 @@ class World:
         if luck < 0.002:
             await self.crash()
         elif client.link is None:
-            if calm or luck < 0.05:
+            if calm or luck < (0.5 if isinstance(client, Fidget) else 0.05):
                 client.connect()
         elif luck < 0.008:
-            client.link.adapter.hung_up()
-            client.link, client.greeted = None, False
+            client.hang_up()
         elif luck < 0.012:
             client.connect()  # the broker has not noticed that the old connection is dead
         elif luck < 0.2:

@@ -52,7 +52,7 @@ def after(*batches, ask=None):
 def full():
     return Changes(
         sessions={1: SESSION},
-        subscriptions={(1, "a/#"): SubscriptionRow(2, True, True, 7)},
+        subscriptions={(1, "a/#"): SubscriptionRow(2, True, True, 7, 70)},
         cursors={(1, 4): 2},
         flights={(1, 8): flight(8, 50)},
         messages={50: message(50)},
@@ -68,17 +68,17 @@ def test_what_is_committed_comes_back():
     snapshot = after(full())
     saved = snapshot.sessions[1]
     assert (saved.row, saved.cursors, saved.receipts) == (SESSION, {4: 2}, {65535})
-    assert saved.subscriptions == {"a/#": SubscriptionRow(2, True, True, 7)}
+    assert saved.subscriptions == {"a/#": SubscriptionRow(2, True, True, 7, 70)}
     assert saved.flights == [flight(8, 50)]
     assert (snapshot.wills, snapshot.retained) == ({1: WillRow(message(0), 30)}, [message(60)])
-    assert (snapshot.streams[4].stop, snapshot.streams[4].stop_offset, snapshot.last_message_id) == (5, 50, 60)
+    assert (snapshot.streams[4].stop, snapshot.streams[4].stop_offset, snapshot.last_message_id) == (5, 50, 70)
 
 
 def test_deleting_owners_leaves_no_row():
     after(full(), Changes(sessions={1: None}, streams={4: None}, wills={1: None}, retained={"t": None}))
     with closing(sqlite3.connect("data/broker.db")) as db:
         tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        assert len(tables) == 10
+        assert len(tables) == 11
         assert [name for name in tables if db.execute(f"SELECT * FROM {name}").fetchall()] == []
 
 
@@ -100,6 +100,19 @@ def test_page_starts_at_its_position_unless_that_is_trimmed(position, max_bytes,
 @pytest.mark.parametrize(("offset", "position"), [(0, 0), (10, 1), (11, 2), (30, 3), (31, 4), (50, 5), (51, None)])
 def test_offset_is_found_to_the_message(offset, position):
     assert after(Changes(chunks=chunks(1, 3, 5)), ask=lambda store: store.find_offset(1, offset)) == position
+
+
+def test_large_payload_is_kept_once_until_its_last_stream_lets_go():
+    large = message(2)
+    large.payload = bytes(2**20)
+    shared = Changes(chunks=[Chunk(stream, 2, 2**20 + 11, [message(1), large]) for stream in range(20)])
+    trims = Changes(trims=dict.fromkeys(range(19), 2))
+    assert after(shared, trims, ask=lambda store: store.read_page(19, 0, 1)) == [message(1), large]
+    assert after(ask=lambda store: store.find_offset(19, 10)) == 1
+    assert Path("data/broker.db").stat().st_size < 2 * 2**20
+    after(Changes(streams={19: None}))
+    with closing(sqlite3.connect("data/broker.db")) as db:
+        assert db.execute("SELECT id FROM payload").fetchall() == []
 
 
 def test_batch_may_outgrow_one_statement():

@@ -49,11 +49,13 @@ class Backlog:
         # The cursors that have something to read, as (id of the next message, stream id, its position, cursor).
         self._heads: list[tuple[int, int, int, Cursor]] = []
         self._awake: set[Cursor] = set()
+        self._has_stale_heads = False
         self._pages: dict[Cursor, _Page] = {}
         self._moved: dict[Cursor, None] = {}
 
     def wake(self, cursor: Cursor) -> None:
         if cursor not in self._awake and cursor.position < cursor.stream.visible:
+            self._sweep()
             self._awake.add(cursor)
             heappush(self._heads, (_UNKNOWN, cursor.stream.id, cursor.position, cursor))
 
@@ -62,7 +64,13 @@ class Backlog:
         self._pages.pop(cursor, None)
         if cursor in self._awake:
             self._awake.remove(cursor)
-            self._heads = sorted(head for head in self._heads if head[3] is not cursor)
+            self._has_stale_heads = True
+
+    def _sweep(self) -> None:
+        """Takes forgotten cursors out of the heap, once for however many there were."""
+        if self._has_stale_heads:
+            self._has_stale_heads = False
+            self._heads = sorted(head for head in self._heads if head[3] in self._awake)
 
     def sleep(self) -> None:
         """Frees all that only a connected session needs."""
@@ -77,6 +85,7 @@ class Backlog:
 
     def take(self, max_count: int, max_bytes: int, max_id: float) -> Run | None:
         """The next messages, if they are at hand. The first is taken whatever its size."""
+        self._sweep()
         heads = self._heads
         while heads and not self.loading:
             head_id, _, _, cursor = heads[0]

@@ -35,11 +35,12 @@ class Dispatcher:
         self._clock = clock
         self._routes = Routes(constraints, streams, quotas.max_route_bytes)
 
-    def publish(self, messages: list[Envelope]) -> list[Verdict]:
+    def publish(self, messages: list[Envelope], *, stop_when_full: bool = False) -> list[Verdict]:
         """Judges and passes on messages that one client sent in a row, at one QoS.
 
         QoS 0 messages go out at once. The others go out when the journal's open batch completes, which is
-        also when the caller may give the client its verdicts.
+        also when the caller may give the client its verdicts. With `stop_when_full`, a message that finds no
+        room gets the last verdict, so that the rest cannot overtake it.
         """
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
@@ -57,6 +58,8 @@ class Dispatcher:
             if refusal:
                 self.record_refusal("a message", message, refusal)
                 verdicts.append(refusal)
+                if stop_when_full and refusal.code == Reason.QUOTA_EXCEEDED:
+                    break
                 continue
             if route is not run_route and (run_route is None or route.streams != run_route.streams):
                 self._dispatch(run, run_route)
@@ -92,12 +95,16 @@ class Dispatcher:
         who = quoted(message.client_id), quoted(message.sender)
         self.refusals.warning("refused %s to %s from %s (%s): %s", what, quoted(message.topic), *who, verdict.reason)
 
-    def retained_for(self, topic_filter: str, last_id: int) -> Iterator[Envelope]:
-        """What was retained by `last_id`, still is, and passes today's rules. Anything newer arrives live."""
+    def retained_for(self, topic_filter: str, last_id: int) -> Iterator[Envelope | None]:
+        """What was retained by `last_id`, still is, and passes today's rules. Anything newer arrives live.
+
+        None stands for some work that found nothing.
+        """
         for message in self._retained.matching(topic_filter):
-            if message.id > last_id or message.expired(self._clock()):
-                continue
-            if reason := first_violation(self._constraints.rules_for(message.topic), message.payload):
+            if message is None or message.id > last_id or message.expired(self._clock()):
+                yield None
+            elif reason := first_violation(self._constraints.rules_for(message.topic), message.payload):
                 self.record_refusal("a retained message", message, Verdict(Reason.PAYLOAD_FORMAT_INVALID, reason))
+                yield None
             else:
                 yield message

@@ -96,10 +96,12 @@ class Journal:
 
     async def _commit(self) -> None:
         included, self._included = self._included, {}
+        requested, self._callbacks = self._callbacks, []
         for thing in included:
             thing.save(self.changes)
+        # Those that saving adds go first: they show the batch's messages, which the others may depend on.
+        callbacks, self._callbacks = self._callbacks + requested, []
         replies, self._replies = self._replies, {}
-        callbacks, self._callbacks = self._callbacks, []
         self.batch_bytes = 0
         self._due.clear()
         if self._must_sync:

@@ -21,6 +21,7 @@ from .streams import Cursor
 from .window import Window
 
 TURN_BYTES = 256 * KIB  # sent to one session before the others get their turn
+SEARCH_BYTES = KIB  # what a step of the search for retained messages counts for against that
 
 
 class Owner(Protocol):
@@ -38,7 +39,7 @@ class Owner(Protocol):
 class Replay(NamedTuple):
     """The retained messages that a subscription found."""
 
-    messages: Iterator[Envelope]
+    messages: Iterator[Envelope | None]
     last_id: int
     """Queued messages up to this id are older, so they go first. Later ones wait."""
     interest: Interest
@@ -53,10 +54,10 @@ class Outbox:
         self._owner = owner
         self._services = services
         self._ledger = ledger
-        self._replays: dict[str, Replay] = {}
+        self.replays: dict[str, Replay] = {}
         self._holds = 0
         self._pump_is_due = False
-        # QoS 0 messages that must not overtake the CONNACK, or retained messages that they may replace.
+        # QoS 0 messages that must not overtake the CONNACK, or the first retained messages after a SUBACK.
         self._waiting: deque[tuple[Burst, Terms]] | None = None
         self._waiting_bytes = 0
 
@@ -72,16 +73,15 @@ class Outbox:
         self._waiting, self._waiting_bytes = None, 0
         self.backlog.sleep()
 
-    def replay(self, topic_filter: str, messages: Iterator[Envelope], last_id: int, interest: Interest) -> None:
+    def replay(self, topic_filter: str, last_id: int, interest: Interest) -> None:
         """Sends retained messages once the open batch, and with it the answer to SUBSCRIBE, is out."""
         terms = structs.replace(interest.terms, keep_retain=True)
-        self.cancel_replay(topic_filter)
-        self._replays[topic_filter] = Replay(messages, last_id, Interest(terms, interest.own_terms and terms))
-        self._waiting = self._waiting or deque()
-        self._hold()
-
-    def cancel_replay(self, topic_filter: str) -> None:
-        self._replays.pop(topic_filter, None)
+        messages = self._services.dispatcher.retained_for(topic_filter, last_id)
+        self.replays.pop(topic_filter, None)
+        self.replays[topic_filter] = Replay(messages, last_id, Interest(terms, interest.own_terms and terms))
+        if self.outlet:
+            self._waiting = self._waiting or deque()
+            self._hold()
 
     def offer(self, burst: Burst, interest: Interest) -> None:
         outlet, terms = self.outlet, interest.terms
@@ -116,7 +116,7 @@ class Outbox:
             self._send_unsent(outlet)
         else:
             self._send_new(outlet)
-        if self._waiting is not None and not self._replays and not self._holds:
+        if self._waiting is not None and not self._holds:
             waiting, self._waiting, self._waiting_bytes = self._waiting, None, 0
             for burst, terms in waiting:
                 self._ledger.drop(Drop.TOO_LARGE, outlet.send_burst(burst, terms))
@@ -143,7 +143,7 @@ class Outbox:
         while count > 0 and room > 0 and (run := self._next_run(count, room)):
             taken = True
             count -= len(run.messages)
-            room -= sum(run.sizes)
+            room -= sum(run.sizes) if run.messages else SEARCH_BYTES
             flights += self._board(run)
         if not taken:
             return
@@ -159,14 +159,17 @@ class Outbox:
             self._pump_later()
 
     def _next_run(self, count: int, room: int) -> Run | None:
-        while self._replays:
-            topic_filter, replay = next(iter(self._replays.items()))
-            if (older := self.backlog.take(count, room, replay.last_id)) or self.backlog.loading:
-                return older
-            if message := next(replay.messages, None):
-                return Run([message], sizes([message]), replay.interest)
-            del self._replays[topic_filter]
-        return self.backlog.take(count, room, math.inf)
+        if not self.replays:
+            return self.backlog.take(count, room, math.inf)
+        topic_filter, replay = next(iter(self.replays.items()))
+        if (older := self.backlog.take(count, room, replay.last_id)) or self.backlog.loading:
+            return older
+        try:
+            found = [message] if (message := next(replay.messages)) else []
+        except StopIteration:
+            found = []
+            del self.replays[topic_filter]
+        return Run(found, sizes(found), replay.interest)
 
     def _board(self, run: Run) -> list[Flight]:
         messages, weights, interest = run

@@ -27,7 +27,7 @@ class Retained:
     def holds(self, topic: str) -> bool:
         return self._tree.get(topic) is not None
 
-    def matching(self, topic_filter: str) -> Iterator[Envelope]:
+    def matching(self, topic_filter: str) -> Iterator[Envelope | None]:
         return self._tree.selected_by(topic_filter)
 
     def update(self, message: Envelope) -> bool:

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
+
+from msgspec import structs
 
 from ..logs import quoted
 from ..message import Envelope
@@ -11,7 +12,7 @@ from ..store.interface import Changes, SavedSession, SessionRow, SubscriptionRow
 from ..topics import filter_problem
 from .delivery import Interest, Outlet
 from .dispatcher import ACCEPTED
-from .ledger import Ledger
+from .ledger import Drop, Ledger
 from .outbox import Outbox
 from .routes import Verdict
 from .services import Services
@@ -45,6 +46,10 @@ class Session:
         self._subscriptions = saved.subscriptions
         # A QoS 0 subscription queues nothing for an absent client, so it has a cursor only while connected.
         self._cursors: dict[str, Cursor] = {}
+        self._replaying: set[str] = set()
+        """Filters whose retained messages the store believes to be still owed."""
+        for topic_filter, options in self._subscriptions.items():
+            self._replay(topic_filter, options)
 
     def __str__(self) -> str:
         return f"{quoted(self.client_id)} ({quoted(self.identity)})"
@@ -72,6 +77,8 @@ class Session:
             if cursor.durable:
                 self._services.streams.set_reading(cursor, False)
             else:
+                if self.durable:
+                    self.ledger.drop(Drop.NOT_READING, max(0, cursor.stream.visible - cursor.position))
                 self._close_cursor(topic_filter)
         if self.durable:
             self.save_now()
@@ -94,6 +101,11 @@ class Session:
             return Verdict(Reason.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, "shared subscriptions are not supported")
         if is_new and len(self._subscriptions) >= (limit := self._services.quotas.max_subscriptions):
             return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
+        if retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
+            options = structs.replace(options, replay_id=self._services.dispatcher.last_id)
+            self._replay(topic_filter, options)
+        elif unfinished := self.outbox.replays.get(topic_filter):
+            options = structs.replace(options, replay_id=unfinished.last_id)
         self._subscriptions[topic_filter] = options
         cursor = self._cursors.get(topic_filter) or self._open_cursor(topic_filter)
         cursor.interest = Interest.of(options)
@@ -104,11 +116,6 @@ class Session:
             changes.subscriptions[self.id, topic_filter] = options
             changes.cursors[self.id, cursor.stream.id] = cursor.position if cursor.durable else None
             self.save_now()
-        if retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
-            dispatcher = self._services.dispatcher
-            messages = dispatcher.retained_for(topic_filter, dispatcher.last_id)
-            if first := next(messages, None):
-                self.outbox.replay(topic_filter, chain([first], messages), dispatcher.last_id, cursor.interest)
         return ACCEPTED
 
     def unsubscribe(self, topic_filter: str) -> bool:
@@ -120,7 +127,8 @@ class Session:
             self._journal.changes.cursors[self.id, self._cursors[topic_filter].stream.id] = None
             self.save_now()
         self._close_cursor(topic_filter)
-        self._journal.after(self.outbox.pump)  # its retained messages may have been holding up others
+        self._replaying.discard(topic_filter)
+        self.outbox.replays.pop(topic_filter, None)
         return True
 
     def publish_once(self, packet_id: int, message: Envelope) -> Verdict:
@@ -177,6 +185,15 @@ class Session:
             )
             self.outbox.backlog.save(self.id, changes)
             window.save(self.id, changes)
+            for topic_filter in sorted(self._replaying - self.outbox.replays.keys()):
+                self._replaying.remove(topic_filter)
+                options = structs.replace(self._subscriptions[topic_filter], replay_id=None)
+                self._subscriptions[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
+
+    def _replay(self, topic_filter: str, options: SubscriptionRow) -> None:
+        if options.replay_id is not None:
+            self._replaying.add(topic_filter)
+            self.outbox.replay(topic_filter, options.replay_id, Interest.of(options))
 
     def _save_receipt(self, packet_id: int, state: bool | None) -> None:
         if self.durable:
@@ -195,7 +212,6 @@ class Session:
 
     def _close_cursor(self, topic_filter: str) -> None:
         cursor = self._cursors.pop(topic_filter)
-        self.outbox.cancel_replay(topic_filter)
         self.outbox.backlog.forget(cursor)
         self._services.streams.close_cursor(cursor)
 

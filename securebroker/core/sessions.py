@@ -1,6 +1,7 @@
 """All sessions, from CONNECT to expiry, and their wills."""
 
 import math
+from heapq import heappop, heappush
 from itertools import count
 
 from msgspec import structs
@@ -25,7 +26,8 @@ class Sessions:
         self._sessions: dict[tuple[str, str], Session] = {}
         self._wills: dict[int, WillRow] = {}
         self._ids = count(1)
-        self._next_deadline = math.inf
+        self._deadlines: list[tuple[float, tuple[str, str]]] = []
+        """A heap of when to look at a session again. An entry that is out of date does no harm."""
         self._troubled: dict[Session, None] = {}
         self._reported: set[Session] = set()
         self._reported_at = -math.inf
@@ -48,7 +50,7 @@ class Sessions:
                 session.save_soon()
         for key in sorted(self._wills.keys() - snapshot.sessions.keys()):
             self._publish_will(key)
-        self._run_deadlines(now)
+        self._review_deadlines(now)
 
     def connect(
         self,
@@ -86,8 +88,11 @@ class Sessions:
         self._meet_deadlines(session, now)
 
     def tick(self, now: float) -> None:
-        if now >= self._next_deadline:
-            self._run_deadlines(now)
+        if len(self._deadlines) > 2 * len(self._sessions):
+            self._review_deadlines(now)
+        while self._deadlines and self._deadlines[0][0] <= now:
+            if session := self._sessions.get(heappop(self._deadlines)[1]):
+                self._meet_deadlines(session, now)
         if abs(now - self._reported_at) >= REPORT_INTERVAL_S:
             self._reported_at = now
             self._reported.clear()
@@ -104,8 +109,8 @@ class Sessions:
         self._sessions[session.identity, session.client_id] = session
         return session
 
-    def _run_deadlines(self, now: float) -> None:
-        self._next_deadline = math.inf
+    def _review_deadlines(self, now: float) -> None:
+        self._deadlines.clear()
         for session in list(self._sessions.values()):
             self._meet_deadlines(session, now)
 
@@ -122,7 +127,8 @@ class Sessions:
         if now >= will_due or (will and not will.delay_s):
             self._publish_will(session.id)
             will_due = math.inf
-        self._next_deadline = min(self._next_deadline, expires, will_due)
+        if (due := min(expires, will_due)) < math.inf:
+            heappush(self._deadlines, (due, (session.identity, session.client_id)))
 
     def _end(self, session: Session, *, expired: bool) -> None:
         if expired and session.queued:

@@ -18,13 +18,11 @@ from operator import attrgetter
 from typing import Protocol
 
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
-from ..store.interface import Changes, Chunk, SavedStream, Store
+from ..store.interface import CHUNK_BYTES, Changes, Chunk, SavedStream, Store
 from ..topics import TopicTree
 from .delivery import Burst, Interest
 from .journal import Journal
-from .quotas import KIB, Quotas
-
-CHUNK_BYTES = 64 * KIB  # a row ends with the message that takes it past this, so that a page stays small
+from .quotas import Quotas
 
 
 class Subscriber(Protocol):
@@ -242,6 +240,8 @@ class Streams:
 
     def _shorten_tail(self, stream: Stream) -> None:
         needed = min([stream.visible, *[cursor.position for cursor in stream.readers]])
+        if stream.durable_cursors:  # one that has only just become durable may be absent, with nothing written yet
+            needed = min(needed, stream.written)
         self._memory -= stream.forget_below(needed)
         if not stream.tail:
             self._warm.pop(stream, None)

@@ -21,7 +21,7 @@ class Window:
         self._settled: list[int] = []
         for row in saved:
             flight = Flight(row.sequence, None, row.message_id, row.size, row.qos, row.retain, row.identifiers)
-            flight.released, flight.saved = row.released, True
+            flight.released, flight.saved, flight.dup = row.released, True, True
             self.flights[flight.packet_id] = flight
         self.bytes = sum(flight.size for flight in self.flights.values())
 
@@ -56,8 +56,8 @@ class Window:
     def rewind(self) -> None:
         """Makes every flight due again, for a new connection. [MQTT-4.4.0-1]"""
         self.settle([flight.packet_id for flight in self.flights.values() if not flight.qos])
-        for flight in self.flights.values():
-            flight.dup = True
+        for packet_id, flight in self.flights.items():
+            flight.dup |= packet_id not in self.unsent
         self.unsent = dict(self.flights)
 
     def unload(self) -> None:

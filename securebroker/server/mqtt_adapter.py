@@ -182,8 +182,9 @@ class MqttAdapter:
                 self._answer(self._acknowledgement(mqtt.PubRec, packet.packet_id, verdict))
             return
         answers = []
+        verdicts = hub.dispatcher.publish(messages, stop_when_full=self._output.version != mqtt.V5)
         try:
-            for packet, verdict in zip(packets, hub.dispatcher.publish(messages), strict=True):
+            for packet, verdict in zip(packets, verdicts, strict=False):
                 if verdict is ACCEPTED:
                     answers.append(encode_success(mqtt.PubAck, packet.packet_id))
                 else:

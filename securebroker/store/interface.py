@@ -7,6 +7,8 @@ from msgspec import Struct, field
 
 from ..message import Envelope
 
+CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
+
 
 class SessionRow(Struct):
     identity: str
@@ -25,6 +27,8 @@ class SubscriptionRow(Struct, frozen=True):
     no_local: bool = False
     retain_as_published: bool = False
     identifier: int | None = None
+    replay_id: int | None = None
+    """While it is still owed retained messages: the id of the last message before it was made."""
 
 
 class FlightRow(Struct):

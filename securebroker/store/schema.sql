@@ -18,6 +18,7 @@ CREATE TABLE subscription (
     no_local            INTEGER NOT NULL,
     retain_as_published INTEGER NOT NULL,
     identifier          INTEGER,
+    replay_id           INTEGER,
     PRIMARY KEY (session, filter)
 ) WITHOUT ROWID;
 
@@ -32,9 +33,23 @@ CREATE TABLE chunk (
     stop        INTEGER NOT NULL,
     stop_offset INTEGER NOT NULL,
     last_id     INTEGER NOT NULL,
+    payload     INTEGER, -- where the last message's payload is, if it was too large to copy into every stream
     messages    BLOB NOT NULL,
     UNIQUE (stream, stop)
 );
+
+CREATE INDEX chunk_by_payload ON chunk (payload) WHERE payload IS NOT NULL;
+
+CREATE TABLE payload (
+    id   INTEGER PRIMARY KEY,
+    data BLOB NOT NULL
+);
+
+CREATE TRIGGER last_chunk_takes_its_payload AFTER DELETE ON chunk
+WHEN old.payload IS NOT NULL AND NOT EXISTS (SELECT 1 FROM chunk WHERE payload = old.payload)
+BEGIN
+    DELETE FROM payload WHERE id = old.payload;
+END;
 
 CREATE TABLE cursor (
     session  INTEGER NOT NULL,

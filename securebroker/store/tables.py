@@ -5,11 +5,13 @@ from itertools import chain
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
-from msgspec import msgpack
+from msgspec import msgpack, structs
 
 from ..message import Envelope, sizes
 from .interface import (
+    CHUNK_BYTES,
     Changes,
+    Chunk,
     FlightRow,
     SavedSession,
     SavedStream,
@@ -25,6 +27,8 @@ Row = tuple[Any, ...]
 MAX_VALUES = 999  # in one statement; the lowest limit that SQLite is built with
 MAX_STATEMENT_BYTES = 2**18  # SQLite copies a statement's blobs, and a cached statement keeps its last ones
 
+_CHUNKS = "SELECT stop, stop_offset, messages, data FROM chunk LEFT JOIN payload ON payload.id = chunk.payload"
+
 _pack = msgpack.encode
 _unpack_message = msgpack.Decoder(Envelope).decode
 _unpack_messages = msgpack.Decoder(list[Envelope]).decode
@@ -32,11 +36,9 @@ _unpack_messages = msgpack.Decoder(list[Envelope]).decode
 
 def write(db: Connection, changes: Changes) -> None:
     """Applies `changes` inside the caller's transaction."""
-    _insert(
-        db,
-        "chunk",
-        ((c.stream, c.stop, c.stop_offset, c.messages[-1].id, _pack(c.messages)) for c in changes.chunks),
-    )
+    large = {last.id: last.payload for chunk in changes.chunks if _is_large(last := chunk.messages[-1])}
+    _insert(db, "payload", large.items())
+    _insert(db, "chunk", map(_chunk_columns, changes.chunks))
     _insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
     _apply(db, "stream", "id", changes.streams, lambda topic_filter: (topic_filter,))
     _apply(db, "session", "id", changes.sessions, _session_columns)
@@ -57,12 +59,30 @@ def write(db: Connection, changes: Changes) -> None:
         )
 
 
+def _is_large(message: Envelope) -> bool:
+    return len(message.payload) >= CHUNK_BYTES
+
+
+def _chunk_columns(chunk: Chunk) -> Row:
+    messages, last = chunk.messages, chunk.messages[-1]
+    if _is_large(last):
+        messages = [*messages[:-1], structs.replace(last, payload=b"")]
+    return chunk.stream, chunk.stop, chunk.stop_offset, last.id, last.id if _is_large(last) else None, _pack(messages)
+
+
+def _unpack_chunk(packed: bytes, large_payload: bytes | None) -> list[Envelope]:
+    messages = _unpack_messages(packed)
+    if large_payload is not None:
+        messages[-1].payload = large_payload
+    return messages
+
+
 def _session_columns(row: SessionRow) -> Row:
     return row.identity, row.client_id, row.expiry_s, row.left_at, row.sequence, _pack(row.drops)
 
 
 def _subscription_columns(row: SubscriptionRow) -> Row:
-    return row.qos, row.no_local, row.retain_as_published, row.identifier
+    return row.qos, row.no_local, row.retain_as_published, row.identifier, row.replay_id
 
 
 def _flight_columns(row: FlightRow) -> Row:
@@ -117,7 +137,9 @@ def _values(rows: list[Row]) -> tuple[str, list[Any]]:
 
 
 def read_snapshot(db: Connection) -> Snapshot:
-    [(last_id,)] = db.execute("SELECT coalesce(max(id), 0) FROM message")
+    [(last_id,)] = db.execute(
+        "SELECT coalesce(max(id), 0) FROM (SELECT id FROM message UNION ALL SELECT replay_id FROM subscription)"
+    )
     streams = {}
     for key, topic_filter in db.execute("SELECT id, filter FROM stream").fetchall():
         query = "SELECT stop, stop_offset, last_id FROM chunk WHERE stream = ? ORDER BY stop DESC LIMIT 1"
@@ -137,8 +159,8 @@ def _read_sessions(db: Connection) -> dict[int, SavedSession]:
         key: SavedSession(SessionRow(identity, client_id, expiry_s, left_at, sequence, msgpack.decode(drops)))
         for key, identity, client_id, expiry_s, left_at, sequence, drops in db.execute("SELECT * FROM session")
     }
-    for key, topic_filter, qos, no_local, as_published, identifier in db.execute("SELECT * FROM subscription"):
-        row = SubscriptionRow(qos, bool(no_local), bool(as_published), identifier)
+    for key, topic_filter, qos, no_local, as_published, *rest in db.execute("SELECT * FROM subscription"):
+        row = SubscriptionRow(qos, bool(no_local), bool(as_published), *rest)
         sessions[key].subscriptions[topic_filter] = row
     for key, stream, position in db.execute("SELECT * FROM cursor"):
         sessions[key].cursors[stream] = position
@@ -154,14 +176,14 @@ def _read_sessions(db: Connection) -> dict[int, SavedSession]:
 
 def read_page(db: Connection, stream: int, position: int, max_bytes: int) -> list[Envelope]:
     page: list[Envelope] = []
-    query = "SELECT stop, messages FROM chunk WHERE stream = ? AND stop > ? ORDER BY stop"
-    for stop, packed in db.execute(query, (stream, position)):
-        messages = _unpack_messages(packed)
+    query = f"{_CHUNKS} WHERE stream = ? AND stop > ? ORDER BY stop"
+    for stop, _, packed, large in db.execute(query, (stream, position)):
+        messages = _unpack_chunk(packed, large)
         if stop - len(messages) > position:
             break
         page += messages[position - stop :]
         position = stop
-        max_bytes -= len(packed)
+        max_bytes -= len(packed) + len(large or b"")
         if max_bytes <= 0:
             break
     return page
@@ -176,12 +198,12 @@ def read_messages(db: Connection, ids: Collection[int]) -> dict[int, Envelope]:
 
 
 def find_offset(db: Connection, stream: int, offset: int) -> int | None:
-    query = "SELECT stop, stop_offset, messages FROM chunk WHERE stream = ? AND stop_offset >= ? ORDER BY stop LIMIT 1"
-    found: tuple[int, int, bytes] | None = db.execute(query, (stream, offset)).fetchone()
+    query = f"{_CHUNKS} WHERE stream = ? AND stop_offset >= ? ORDER BY stop LIMIT 1"
+    found: tuple[int, int, bytes, bytes | None] | None = db.execute(query, (stream, offset)).fetchone()
     if found is None:
         return None
-    position, at, packed = found
-    for size in reversed(sizes(_unpack_messages(packed))):
+    position, at, packed, large = found
+    for size in reversed(sizes(_unpack_chunk(packed, large))):
         if at - size < offset:
             break
         position, at = position - 1, at - size
