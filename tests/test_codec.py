@@ -132,6 +132,20 @@ def test_oversized_packet_is_refused_by_its_header():
     assert decoder.error.code == 0x95
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda count: mqtt.Subscribe(1, [mqtt.Request("t")] * count),
+        lambda count: mqtt.Unsubscribe(1, ["t"] * count),
+        lambda count: mqtt.Publish("t", properties=Properties(user=(("", ""),) * count)),
+    ],
+)
+def test_items_in_one_packet_are_bounded(make):
+    decoder = Decoder(V5)
+    assert decoder.feed(encode(make(10_000), V5) + encode(make(10_001), V5)) == [make(10_000)]
+    assert decoder.error.code == 0x97
+
+
 def test_mqtt_3_gets_the_nearest_code_that_it_has():
     assert encode(mqtt.ConnAck(code=0x87), V311).hex() == "20020005"
     assert encode(mqtt.ConnAck(code=0x97), V311).hex() == "20020003"

@@ -224,7 +224,7 @@ def _disconnect(kind: type[Disconnect], body: Reader, v5: bool) -> Disconnect:
 
 def _subscribe(kind: type[Subscribe], body: Reader, v5: bool) -> Subscribe:
     packet = kind(_packet_id(body), [], _properties(kind, body, v5))
-    while body.left:
+    for _ in body.items():
         topic_filter, options = body.string(), body.byte()
         if options & (0xC0 if v5 else 0xFC):
             raise malformed("SUBSCRIBE has reserved options set")  # [MQTT-3.8.3-5]
@@ -241,7 +241,7 @@ def _subscribe(kind: type[Subscribe], body: Reader, v5: bool) -> Subscribe:
 
 def _unsubscribe(kind: type[Unsubscribe], body: Reader, v5: bool) -> Unsubscribe:
     packet = kind(_packet_id(body), [], _properties(kind, body, v5))
-    while body.left:
+    for _ in body.items():
         packet.filters.append(body.string())
     if not packet.filters:
         raise ProtocolError("UNSUBSCRIBE has no filter")  # [MQTT-3.10.3-2]

@@ -106,11 +106,11 @@ def read_properties(reader: Reader, place: str) -> Properties:
         return NO_PROPERTIES
     body = Reader(reader.take(length))
     found: dict[str, Any] = {}
-    while body.left:
+    for _ in body.items():
         key = body.varint()
         if key not in _TABLE or place not in _TABLE[key][2]:
             raise malformed(f"property {key:#04x} does not belong in a {place}")
-        name, form, _ = _TABLE[key]
+        name, form = _TABLE[key][:2]
         value = form.read(body)
         if not form.allows(value):
             raise ProtocolError(f"property {name} has a value that MQTT forbids")

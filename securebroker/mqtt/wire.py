@@ -1,8 +1,11 @@
 """MQTT's data representations (section 1.5)."""
 
-from .reasons import malformed
+from collections.abc import Iterator
+
+from .reasons import ProtocolError, Reason, malformed
 
 MAX_VARINT = 268_435_455
+MAX_ITEMS = 10_000  # filters or properties in one packet; more would hold up other clients, and end the connection
 
 
 class Reader:
@@ -17,6 +20,15 @@ class Reader:
     @property
     def left(self) -> int:
         return len(self._data) - self._at
+
+    def items(self) -> Iterator[int]:
+        """Goes on for as long as there is something left to read."""
+        for index in range(MAX_ITEMS):
+            if not self.left:
+                return
+            yield index
+        if self.left:
+            raise ProtocolError(f"a packet has more than {MAX_ITEMS} filters or properties", Reason.QUOTA_EXCEEDED)
 
     def take(self, count: int) -> bytes:
         start = self._at
