@@ -141,9 +141,10 @@ def test_oversized_packet_is_refused_by_its_header():
     ],
 )
 def test_items_in_one_packet_are_bounded(make):
-    decoder = Decoder(V5)
+    decoder = Decoder()
+    decoder.feed(encode(mqtt.Connect(V5, ""), V5))
     assert decoder.feed(encode(make(10_000), V5) + encode(make(10_001), V5)) == [make(10_000)]
-    assert decoder.error.code == 0x97
+    assert decoder.error.code == 0x95
 
 
 def test_mqtt_3_gets_the_nearest_code_that_it_has():

@@ -29,7 +29,7 @@ from .packets import (
 )
 from .properties import NO_PROPERTIES, Properties, read_properties
 from .reasons import ProtocolError, Reason, malformed
-from .wire import MAX_VARINT, Reader
+from .wire import MAX_ITEMS, MAX_VARINT, Reader
 
 _UNKNOWN = 0
 
@@ -37,7 +37,7 @@ _UNKNOWN = 0
 class Decoder:
     """Splits a connection's bytes into packets. A server gives no `version`: the CONNECT sets it."""
 
-    __slots__ = ("_max_packet_bytes", "_needed", "_partial", "error", "last_bytes", "version")
+    __slots__ = ("_max_items", "_max_packet_bytes", "_needed", "_partial", "error", "last_bytes", "version")
 
     def __init__(self, version: int = _UNKNOWN, max_packet_bytes: int = MAX_VARINT + 5) -> None:
         self.version = version
@@ -46,6 +46,7 @@ class Decoder:
         self.last_bytes = 0
         """The size of the packets that `feed` last returned."""
         self._max_packet_bytes = max_packet_bytes
+        self._max_items = MAX_ITEMS if version == _UNKNOWN else MAX_VARINT  # a delivery has more than its publish
         self._partial = bytearray()
         self._needed = 0
 
@@ -89,11 +90,11 @@ class Decoder:
                 self._needed = end - at
                 break
             if first >> 4 == 3:
-                packets.append(_publish(first, data, start, end, self.version == V5))
+                packets.append(_publish(first, data, start, end, self.version == V5, self._max_items))
             elif first == 0x40 and length == 2:
                 packets.append(PubAck(data[start] << 8 | data[start + 1]))
             else:
-                packets.append(self._other(first, Reader(data[start:end])))
+                packets.append(self._other(first, Reader(data[start:end], self._max_items)))
             at = end
         return at
 
@@ -123,7 +124,7 @@ def _length_digits(head: bytes) -> bytes | None:
     return None
 
 
-def _publish(first: int, data: bytes, start: int, end: int, v5: bool) -> Publish:
+def _publish(first: int, data: bytes, start: int, end: int, v5: bool, max_items: int) -> Publish:
     """Works on offsets instead of a Reader, since nearly all traffic comes through here."""
     qos = first >> 1 & 3
     try:
@@ -135,7 +136,7 @@ def _publish(first: int, data: bytes, start: int, end: int, v5: bool) -> Publish
             at += 2
         properties = NO_PROPERTIES
         if v5 and data[at]:
-            rest = Reader(data[at:end])
+            rest = Reader(data[at:end], max_items)
             properties = read_properties(rest, "PUBLISH")
             at = end - rest.left
         elif v5:

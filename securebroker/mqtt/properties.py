@@ -104,7 +104,7 @@ def read_properties(reader: Reader, place: str) -> Properties:
     length = reader.varint()
     if not length:
         return NO_PROPERTIES
-    body = Reader(reader.take(length))
+    body = reader.part(length)
     found: dict[str, Any] = {}
     for _ in body.items():
         key = body.varint()

@@ -5,16 +5,17 @@ from collections.abc import Iterator
 from .reasons import ProtocolError, Reason, malformed
 
 MAX_VARINT = 268_435_455
-MAX_ITEMS = 10_000  # filters or properties in one packet; more would hold up other clients, and end the connection
+MAX_ITEMS = 10_000  # filters or properties in one packet to the broker; more would hold up its other clients
 
 
 class Reader:
     """Takes values from the front of one packet's body."""
 
-    __slots__ = ("_at", "_data")
+    __slots__ = ("_at", "_data", "_max_items")
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, max_items: int = MAX_VARINT) -> None:
         self._data = data
+        self._max_items = max_items
         self._at = 0
 
     @property
@@ -23,12 +24,14 @@ class Reader:
 
     def items(self) -> Iterator[int]:
         """Goes on for as long as there is something left to read."""
-        for index in range(MAX_ITEMS):
+        for index in range(self._max_items):
             if not self.left:
                 return
             yield index
         if self.left:
-            raise ProtocolError(f"a packet has more than {MAX_ITEMS} filters or properties", Reason.QUOTA_EXCEEDED)
+            raise ProtocolError(
+                f"a packet has more than {self._max_items} filters or properties", Reason.PACKET_TOO_LARGE
+            )
 
     def take(self, count: int) -> bytes:
         start = self._at
@@ -36,6 +39,9 @@ class Reader:
         if self._at > len(self._data):
             raise malformed("a field runs past the end of the packet")
         return self._data[start : self._at]
+
+    def part(self, count: int) -> "Reader":
+        return Reader(self.take(count), self._max_items)
 
     def byte(self) -> int:
         return self.take(1)[0]
