@@ -79,6 +79,18 @@ def test_messages_of_the_same_batch_go_before_the_retained_ones_too(broker, conn
     assert [(m.payload, m.retain) for m in messages] == [(b"1", False), (b"2", False), (b"2", True)]
 
 
+def test_unfinished_replay_goes_on_under_a_renewed_subscriptions_options(broker, connect):
+    client = connect(broker, receive_maximum=1)
+    for topic in ("t/1", "t/2"):
+        client.publish(topic, retain=True)
+    client.subscribe("t/#", identifier=1)
+    first = client.expect(mqtt.Publish)
+    client.subscribe("t/#", 0, identifier=2, retain_handling=2)
+    client.send(mqtt.PubAck(first.packet_id))
+    second = client.receive()
+    assert (second.topic, second.qos, second.retain, second.properties.subscription_ids) == ("t/2", 0, True, (2,))
+
+
 def test_search_that_takes_many_turns_finds_everything(broker, connect, monkeypatch):
     monkeypatch.setattr("securebroker.core.outbox.TURN_BYTES", 1)
     client = connect(broker)

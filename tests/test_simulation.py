@@ -98,7 +98,7 @@ class Model:
         self.greeted = self.subscribed = False
         self.sent = 0
         self.unanswered, self.receipts, self.acks = {}, set(), []
-        self.got, self.owed = defaultdict(list), set()
+        self.got, self.got_once, self.owed = defaultdict(list), set(), set()
 
     def hang_up(self):
         self.link.adapter.hung_up()
@@ -185,7 +185,8 @@ class Model:
             if packet.packet_id in self.receipts:
                 return
             self.receipts.add(packet.packet_id)
-            assert int(number) not in self.got[name], "a QoS 2 message came twice"
+            assert packet.payload not in self.got_once, "a QoS 2 message came twice"
+            self.got_once.add(packet.payload)
         got = self.got[name]
         if int(number) not in got:
             if (name, int(number)) in self.owed:

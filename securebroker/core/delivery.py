@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ..message import Envelope
 from ..mqtt.packets import MAX_PACKET_ID
@@ -30,6 +30,11 @@ class Interest(Struct, frozen=True):
         identifiers = (subscription.identifier,) if subscription.identifier else ()
         terms = Terms(subscription.qos, subscription.retain_as_published, identifiers)
         return Interest(terms, None if subscription.no_local else terms)
+
+    def for_retained(self) -> "Interest":
+        """A message that is sent because it was retained always says so. [MQTT-3.3.1-9]"""
+        terms = structs.replace(self.terms, keep_retain=True)
+        return Interest(terms, self.own_terms and terms)
 
     @staticmethod
     def merge(interests: Sequence["Interest"]) -> "Interest":

@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple, Protocol
 
-from msgspec import structs
-
 from ..errors import StoreError
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
 from ..store.interface import Store
@@ -75,10 +73,9 @@ class Outbox:
 
     def replay(self, topic_filter: str, last_id: int, interest: Interest) -> None:
         """Sends retained messages once the open batch, and with it the answer to SUBSCRIBE, is out."""
-        terms = structs.replace(interest.terms, keep_retain=True)
         messages = self._services.dispatcher.retained_for(topic_filter, last_id)
         self.replays.pop(topic_filter, None)
-        self.replays[topic_filter] = Replay(messages, last_id, Interest(terms, interest.own_terms and terms))
+        self.replays[topic_filter] = Replay(messages, last_id, interest.for_retained())
         if self.outlet:
             self._waiting = self._waiting or deque()
             self._hold()

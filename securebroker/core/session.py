@@ -106,6 +106,7 @@ class Session:
             self._replay(topic_filter, options)
         elif unfinished := self.outbox.replays.get(topic_filter):
             options = structs.replace(options, replay_id=unfinished.last_id)
+            self.outbox.replays[topic_filter] = unfinished._replace(interest=Interest.of(options).for_retained())
         self._subscriptions[topic_filter] = options
         cursor = self._cursors.get(topic_filter) or self._open_cursor(topic_filter)
         cursor.interest = Interest.of(options)
