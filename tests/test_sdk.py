@@ -9,7 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from decimal import Decimal
-from itertools import islice
+from itertools import islice, takewhile
 
 import pytest
 from support.programs import Mosquitto, free_port
@@ -266,7 +266,9 @@ def overlapping(server, client):
 
 def test_each_overlapping_subscription_gets_the_backlog(overlapping):
     wide, narrow = overlapping.subscribe("orders/#"), overlapping.subscribe("orders/new")
-    assert texts(wide, 3) == texts(narrow, 3) == list("abc")
+    assert texts(narrow, 3) == list("abc")
+    up_to_last = [message.text for message in takewhile(lambda message: message.text != "c", wide)]
+    assert list(dict.fromkeys(up_to_last)) == list("ab")  # from Mosquitto, it also inherits the other's copies
 
 
 def test_unsubscribing_from_one_leaves_the_others_backlog(overlapping):
@@ -285,6 +287,24 @@ def test_changed_filter_inherits_the_backlog_and_the_old_one_holds_nothing_back(
                 me.publish("a/b", expected)
             (message := next(messages)).ack()
             assert message.text == expected
+
+
+def test_inherited_backlog_is_whole_though_newer_messages_overtake_it(start, client):
+    broker = start(max_in_flight=1)
+    with Client(broker.url, session="s") as me:
+        me.subscribe("a/+")
+    for text in "xyx":
+        client(broker).publish("a/b", text, retain=True)
+    me = client(broker, session="s")
+    messages = me.subscribe("a/#")
+    me.publish("a/b", "live", qos=0)
+    assert sorted(texts(messages, 5)) == ["live", "x", "x", "x", "y"]  # one x is the retained message
+
+
+def test_message_with_all_the_properties_that_the_broker_takes_can_be_received(broker, client, connect):
+    messages = client(broker).subscribe("t")
+    connect(broker).publish("t", user=tuple((str(n), "") for n in range(10_000)))
+    assert len(next(messages).properties) == 10_000
 
 
 def test_leftover_subscription_that_stalls_the_rest_is_named_and_fresh_ends_it(broker, client, monkeypatch, caplog):
@@ -376,6 +396,20 @@ def test_connack_that_went_astray_may_have_told_of_a_lost_session(cleanup):
     link = script.accept(mqtt.ConnAck(session_present=True))
     assert link.expect(mqtt.Subscribe).requests == [mqtt.Request("t", 1, retain_handling=1)]
     assert messages.gaps == 1
+    link.sock.close()
+
+
+def test_subscription_that_is_being_ended_is_not_renewed(cleanup):
+    script = Scripted(cleanup)
+    me, _, link = script.subscribed(session="s")
+    ending = script.pool.submit(me.unsubscribe, "t")
+    link.expect(mqtt.Unsubscribe)
+    link.sock.close()
+    script.accept(None).sock.close()
+    link = script.accept(mqtt.ConnAck(session_present=True))
+    link.send(mqtt.UnsubAck(link.expect(mqtt.Unsubscribe).packet_id, [0]), mqtt.PubRel(9))
+    link.expect(mqtt.PubComp)
+    ending.result(PATIENCE_S)
     link.sock.close()
 
 
@@ -485,6 +519,7 @@ def test_failed_connection_is_quick_and_leaves_no_thread():
         (lambda me: me.publish("t", float("nan")), "cannot send this payload"),
         (lambda me: me.publish("t", object()), "cannot send this payload"),
         (lambda me: me.publish("t", properties={"n": 1}), "property value must be a str"),
+        (lambda me: me.publish("t", properties=dict.fromkeys(map(str, range(10_001)), "")), "number of properties"),
         (lambda me: me.publish(b"t"), "topic must be a str"),
         (lambda me: me.publish("t", timeout="5"), "timeout must be"),
         (lambda me: me.subscribe("t", qos=1.0), "qos must be"),

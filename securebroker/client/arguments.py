@@ -15,6 +15,7 @@ from ..mqtt.properties import NO_PROPERTIES, Properties
 from ..topics import filter_problem, topic_problem
 
 MAX_SECONDS = 2**32 - 1
+MAX_USER_PROPERTIES = wire.MAX_ITEMS - 10  # the broker takes no more, counting those of other kinds
 MAX_PAYLOAD_BYTES = wire.MAX_VARINT - 2**20  # MQTT's own limit, less room for the topic and properties
 
 
@@ -67,6 +68,7 @@ def to_properties(
         check_seconds("expiry", expiry)
     require(user is None or isinstance(user, Mapping), "properties", "a dict of str to str", user)
     pairs = tuple((user or {}).items())
+    require(len(pairs) <= MAX_USER_PROPERTIES, "the number of properties", f"at most {MAX_USER_PROPERTIES}", len(pairs))
     for name, value in pairs:
         check_text("property name", name)
         check_text("property value", value)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from weakref import WeakSet
 
 from ..errors import SecureBrokerError
 from ..logs import log, quoted
@@ -26,9 +25,7 @@ REVIEW_S = 10.0  # how long a program has to make its subscriptions, and how oft
 
 @dataclass(slots=True, eq=False)
 class _Receipt:
-    packet_id: int
-    qos: int
-    size: int
+    packet: Publish
     holders: int = 0
 
 
@@ -45,8 +42,6 @@ class Inbox:
         self._strays = Strays()
         self._by_identifier: dict[int, list[Mailbox]] = {}
         self._receipts: dict[int, _Receipt] = {}
-        self._orphans: WeakSet[Message] = WeakSet()
-        """Unread messages from a session that was lost, which nobody will send again."""
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
@@ -88,19 +83,16 @@ class Inbox:
 
     def connected(self, connection: Connection, session_present: bool, *, certain: bool) -> None:
         """Without `certain`, a session that is present may be a new and empty one."""
-        if not session_present or not certain:
-            self._orphans.update(message for mailbox in self.mailboxes.values() for message in mailbox)
         # The broker sends again all that is unacknowledged. At QoS 2 the identifier tells a repeat. At QoS 1 it
         # is safer not to rely on that, and to let the repeats replace the messages not yet read.
-        self._receipts = {
-            key: receipt for key, receipt in self._receipts.items() if session_present and receipt.qos == 2
-        }
+        receipts, self._receipts = self._receipts, {}
+        if session_present:
+            self._receipts = {key: receipt for key, receipt in receipts.items() if receipt.packet.qos == 2}
         if session_present and certain:
-            self._strays.let_go(lambda stray: stray.packet.qos == 1)
+            resent = {id(receipt.packet) for receipt in receipts.values() if receipt.packet.qos == 1}
+            self._strays.let_go(lambda stray: id(stray.packet) in resent)
             for mailbox in self.mailboxes.values():
-                mailbox.extract(lambda message: message.qos == 1 and message not in self._orphans)
-        for mailbox in self.mailboxes.values():
-            mailbox.was_named = False
+                mailbox.extract(lambda message: id(message._packet) in resent)
         self._connection = connection
 
     def disconnected(self) -> None:
@@ -113,25 +105,28 @@ class Inbox:
             return
         receipt = None
         if packet.qos:
-            receipt = self._receipts[packet.packet_id] = _Receipt(packet.packet_id, packet.qos, len(packet.payload))
-        identifiers = packet.properties.subscription_ids
-        named = [mailbox for key in identifiers for mailbox in self._by_identifier.get(key, ())]
-        candidates = dict.fromkeys(named) or self.mailboxes.values()
-        concerned = named if len(named) == 1 else [box for box in candidates if matches(box.name, packet.topic)]
-        for mailbox in concerned:
-            if named or not mailbox.was_named:
-                mailbox.was_named = bool(named)
-                mailbox.put(Message(packet, self._hold(receipt)))
-        awaited = {key for key in identifiers if key not in self._by_identifier}
-        if (self._durable or self._subscribing) and (not concerned or (awaited and self._starting)):
-            self._strays.add(Stray(packet, partial(self._hold, receipt), awaited, served=bool(concerned)))
-        elif receipt and not receipt.holders:
+            receipt = self._receipts[packet.packet_id] = _Receipt(packet)
+        mailboxes = self._addressees(packet)
+        for mailbox in mailboxes:
+            mailbox.put(Message(packet, self._hold(receipt)))
+        awaited = {key for key in packet.properties.subscription_ids if key not in self._by_identifier}
+        if (self._durable or self._subscribing) and (not mailboxes or (awaited and self._starting)):
+            self._strays.add(Stray(packet, partial(self._hold, receipt), awaited, served=bool(mailboxes)))
+        elif receipt and not mailboxes:
             self._answer(receipt)
 
     def on_release(self, packet: PubRel) -> None:
         self._receipts.pop(packet.packet_id, None)
         if self._connection:
             self._connection.send(PubComp(packet.packet_id))
+
+    def _addressees(self, packet: Publish) -> list[Mailbox]:
+        """Identifiers keep overlapping subscriptions from seeing each other's copies. The topic is the fallback."""
+        named = [box for key in packet.properties.subscription_ids for box in self._by_identifier.get(key, ())]
+        if len(named) == 1:
+            return named
+        candidates = dict.fromkeys(named) or self.mailboxes.values()
+        return [mailbox for mailbox in candidates if matches(mailbox.name, packet.topic)]
 
     def _hold(self, receipt: _Receipt | None) -> Callable[[], None] | None:
         if receipt is None:
@@ -145,15 +140,15 @@ class Inbox:
                 self._loop.call_soon_threadsafe(self._acknowledge, receipt)
             return
         receipt.holders -= 1
-        if not receipt.holders and self._receipts.get(receipt.packet_id) is receipt:
+        if not receipt.holders and self._receipts.get(receipt.packet.packet_id) is receipt:
             self._answer(receipt)
 
     def _answer(self, receipt: _Receipt) -> None:
         self._reviews_without_answer = 0
-        if receipt.qos == 1:
-            del self._receipts[receipt.packet_id]
+        if receipt.packet.qos == 1:
+            del self._receipts[receipt.packet.packet_id]
         if self._connection:
-            self._connection.send((PubAck if receipt.qos == 1 else PubRec)(receipt.packet_id))
+            self._connection.send((PubAck if receipt.packet.qos == 1 else PubRec)(receipt.packet.packet_id))
 
     def _stop_starting(self) -> None:
         """A message that one subscription has had stops waiting for another, which may be a leftover."""
@@ -164,7 +159,8 @@ class Inbox:
         self._review_timer = self._loop.call_later(REVIEW_S, self._review)
         self._stop_starting()
         held = self._receipts.values()
-        is_full = len(held) >= RECEIVE_MAXIMUM or sum(receipt.size for receipt in held) >= BROKER_WINDOW_BYTES * 0.9
+        size = sum(len(receipt.packet.payload) for receipt in held)
+        is_full = len(held) >= RECEIVE_MAXIMUM or size >= 0.9 * BROKER_WINDOW_BYTES  # it counts topics too
         if is_full and any(mailbox.is_starved for mailbox in self.mailboxes.values()):
             self._reviews_without_answer += 1
             if self._reviews_without_answer == 1:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from copy import copy
 
 from ..errors import SecureBrokerError, Timeout
@@ -18,10 +18,6 @@ class Mailbox:
         self.name = name
         self.durable = durable
         """A message that is not acknowledged will come again."""
-        self.was_named = False
-        """On this connection, a message has come with this subscription's identifier. Until then it also takes
-        those of leftover subscriptions, so that a changed filter inherits the old one's backlog. From then on
-        those can only be extra copies."""
         self.gaps = 0
         self.ended = False
         self._error: SecureBrokerError | None = None
@@ -35,9 +31,6 @@ class Mailbox:
     def is_starved(self) -> bool:
         """The program is waiting for a message."""
         return self._readers > 0
-
-    def __iter__(self) -> Iterator[Message]:
-        return iter(self._messages)
 
     def put(self, message: Message) -> None:
         if self._bytes >= MAX_UNREAD_BYTES and not message.qos:

@@ -11,7 +11,7 @@ from ..mqtt.packets import Publish
 class Message:
     """A message that a subscription received."""
 
-    __slots__ = ("__weakref__", "_acknowledge", "_packet", "after_gap")
+    __slots__ = ("_acknowledge", "_packet", "after_gap")
 
     def __init__(self, packet: Publish, acknowledge: Callable[[], None] | None) -> None:
         self.after_gap = False

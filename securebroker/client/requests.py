@@ -65,6 +65,14 @@ class Requests:
         """Forgets a request that has not been sent. One that has must run its course."""
         self._waiting.pop(request, None)
 
+    def is_changing(self, topic_filter: str) -> bool:
+        """Whether a SUBSCRIBE or UNSUBSCRIBE for this filter has been sent and not answered."""
+        return any(
+            (isinstance(packet, Unsubscribe) and topic_filter in packet.filters)
+            or (isinstance(packet, Subscribe) and packet.requests[0].filter == topic_filter)
+            for packet in (request.packet for request in self._open.values())
+        )
+
     def connected(self, connection: Connection, session_present: bool) -> None:
         if not session_present:
             self._clean_ids = None

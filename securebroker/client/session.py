@@ -189,7 +189,7 @@ class Session:
         if not session_present:
             self._requests.session_lost()
         for topic_filter, wanted in self._subscribed.items():
-            if not (session_present and certain):
+            if not (session_present and certain) and not self._requests.is_changing(topic_filter):
                 # Retained messages come again only if the subscription really was gone.
                 renewed = self._subscribe_packet(structs.replace(wanted, retain_handling=wanted.retain_handling or 1))
                 self._requests.submit(Request(renewed, partial(self._resubscribed, topic_filter)), first=True)

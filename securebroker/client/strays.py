@@ -18,20 +18,20 @@ class Stray:
     awaited: set[int]
     """The identifiers of the subscriptions that it came for and that have not had it."""
     served: bool
-    """Some subscription has had it, or a copy of it."""
+    """Some subscription has had it."""
     release: Callable[[], None] | None = None
 
 
 class Strays:
     def __init__(self) -> None:
         self.waiting: list[Stray] = []
-        self._dropped = False
-        """QoS 0 messages have found no room here."""
+        self._overflowed: set[int] = set()
+        """The identifiers whose QoS 0 messages have found no room here."""
         self._bytes = 0
 
     def add(self, stray: Stray) -> None:
         if not stray.packet.qos and self._bytes >= MAX_UNREAD_BYTES:
-            self._dropped = True
+            self._overflowed |= stray.awaited
             return
         stray.release = stray.hold()
         self.waiting.append(stray)
@@ -39,22 +39,20 @@ class Strays:
 
     def claim(self, mailbox: Mailbox, identifier: int) -> None:
         """Gives a new subscription what has been waiting for it."""
-        # Some brokers send a copy for each subscription, and this one's need not be the first of them.
-        own_copies = (stray for stray in self.waiting if stray.packet.properties.subscription_ids == (identifier,))
-        own_copy = next(map(_content, own_copies), None)
         for stray in self.waiting:
-            if matches(mailbox.name, stray.packet.topic):
-                mailbox.was_named |= identifier in stray.awaited or _content(stray) == own_copy
-                if identifier in stray.awaited or not (stray.served or mailbox.was_named):
-                    mailbox.put(Message(stray.packet, stray.hold()))
+            # Going by the topic as well lets a changed filter inherit the old one's backlog.
+            if (identifier in stray.awaited or not stray.served) and matches(mailbox.name, stray.packet.topic):
+                mailbox.put(Message(stray.packet, stray.hold()))
                 stray.awaited.discard(identifier)
                 stray.served = True
-        if self._dropped:
+        if identifier in self._overflowed:
+            self._overflowed.remove(identifier)
             mailbox.note_gap("too many QoS 0 messages came before the program subscribed")
         self.let_go(lambda stray: stray.served and not stray.awaited)
 
     def renounce(self, topic_filter: str, identifier: int) -> None:
         """Lets go of what waits for this subscription and no other."""
+        self._overflowed.discard(identifier)
         self.let_go(lambda stray: stray.awaited <= {identifier} and matches(topic_filter, stray.packet.topic))
         for stray in self.waiting:
             stray.awaited.discard(identifier)
@@ -68,10 +66,6 @@ class Strays:
             self._bytes -= _cost(stray)
             if stray.release:
                 stray.release()
-
-
-def _content(stray: Stray) -> tuple[str, bytes]:
-    return stray.packet.topic, stray.packet.payload
 
 
 def _cost(stray: Stray) -> int:

@@ -25,6 +25,10 @@ class BaseSubscription:
         """How often messages may have been missed. The next message after each gap has `after_gap` set."""
         return self._mailbox.gaps
 
+    def _finish_step(self) -> None:
+        if self._current:
+            self._current.ack()
+
     def _hand_over(self, message: Message | None) -> Message:
         if message is None:
             raise ConnectionFailed(f"the subscription to {quoted(self.filter)} has been closed")
@@ -42,6 +46,7 @@ class AsyncSubscription(BaseSubscription):
 
     async def __aiter__(self) -> AsyncIterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
+        self._finish_step()
         while message := await self._mailbox.take():
             try:
                 yield message
@@ -51,9 +56,8 @@ class AsyncSubscription(BaseSubscription):
             message.ack()
 
     async def __anext__(self) -> Message:
-        """One step of a loop: acknowledges the message of the step before."""
-        if self._current:
-            self._current.ack()
+        """One step of a loop: acknowledges the message of the step before, whoever took that."""
+        self._finish_step()
         self._current = await self._mailbox.take()
         if self._current is None:
             raise StopAsyncIteration

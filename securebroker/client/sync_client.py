@@ -75,6 +75,7 @@ class Subscription(BaseSubscription):
 
     def __iter__(self) -> Iterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
+        self._finish_step()
         while message := self._take(None):
             try:
                 yield message
@@ -84,9 +85,8 @@ class Subscription(BaseSubscription):
             message.ack()
 
     def __next__(self) -> Message:
-        """One step of a loop: acknowledges the message of the step before."""
-        if self._current:
-            self._current.ack()
+        """One step of a loop: acknowledges the message of the step before, whoever took that."""
+        self._finish_step()
         self._current = self._take(None)
         if self._current is None:
             raise StopIteration
