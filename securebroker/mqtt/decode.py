@@ -32,12 +32,17 @@ from .reasons import ProtocolError, Reason, malformed
 from .wire import MAX_ITEMS, MAX_VARINT, Reader
 
 _UNKNOWN = 0
+# Each legal first byte of a PUBLISH, with its QoS, RETAIN and DUP. [MQTT-3.3.1-2] [MQTT-3.3.1-4]
+_PUBLISH_FLAGS = {
+    Publish.header | dup << 3 | qos << 1 | retain: (qos, retain, dup)
+    for qos in (0, 1, 2)
+    for retain in (False, True)
+    for dup in (False, qos > 0)
+}
 
 
 class Decoder:
     """Splits a connection's bytes into packets. A server gives no `version`: the CONNECT sets it."""
-
-    __slots__ = ("_max_items", "_max_packet_bytes", "_needed", "_partial", "error", "last_bytes", "version")
 
     def __init__(self, version: int = _UNKNOWN, max_packet_bytes: int = MAX_VARINT + 5) -> None:
         self.version = version
@@ -49,6 +54,7 @@ class Decoder:
         self._max_items = MAX_ITEMS if version == _UNKNOWN else MAX_VARINT  # a delivery has more than its publish
         self._partial = bytearray()
         self._needed = 0
+        self._last_name, self._last_topic = b"", ""
 
     def feed(self, data: bytes) -> list[Packet]:
         """The packets that `data` completes."""
@@ -76,8 +82,8 @@ class Decoder:
         while at + 1 < size:
             first, length, start = data[at], data[at + 1], at + 2
             if length > 127:
-                if start < size and data[start] < 128:
-                    length, start = length - 128 + data[start] * 128, start + 1
+                if start < size and (high := data[start]) < 128:
+                    length, start = length - 128 + high * 128, start + 1
                 elif (digits := _length_digits(data[at + 1 : at + 5])) is None:
                     break
                 else:
@@ -89,14 +95,43 @@ class Decoder:
             if end > size:
                 self._needed = end - at
                 break
-            if first >> 4 == 3:
-                packets.append(_publish(first, data, start, end, self.version == V5, self._max_items))
+            if first in _PUBLISH_FLAGS:
+                packets.append(self._publish(first, data, start, end))
             elif first == 0x40 and length == 2:
-                packets.append(PubAck(data[start] << 8 | data[start + 1]))
+                packets.append(PubAck(data[start] * 256 + data[start + 1]))
             else:
                 packets.append(self._other(first, Reader(data[start:end], self._max_items)))
             at = end
         return at
+
+    def _publish(self, first: int, data: bytes, start: int, end: int) -> Publish:
+        """Works on offsets instead of a Reader, since nearly all traffic comes through here."""
+        qos, retain, dup = _PUBLISH_FLAGS[first]
+        packet_id, properties = 0, NO_PROPERTIES
+        try:
+            at = start + 2 + data[start] * 256 + data[start + 1]
+            name = data[start + 2 : at]
+            if qos:
+                packet_id = data[at] * 256 + data[at + 1]
+                at += 2
+            if self.version == V5:
+                if data[at]:
+                    rest = Reader(data[at:end], self._max_items)
+                    properties = read_properties(rest, "PUBLISH")
+                    at = end - rest.left
+                else:
+                    at += 1
+        except IndexError:
+            at = end + 1
+        if at > end:
+            raise malformed("PUBLISH is cut short")
+        if qos and not packet_id:
+            raise ProtocolError("PUBLISH has the packet identifier 0")  # [MQTT-2.2.1-3]
+        if name != self._last_name:  # a client mostly keeps to one topic, which then is decoded and hashed once
+            self._last_topic, self._last_name = _topic(name), name
+        if not name and properties.topic_alias is None:
+            raise ProtocolError("PUBLISH has neither a topic nor an alias")
+        return Publish(self._last_topic, data[at:end], qos, retain, packet_id, dup, properties)
 
     def _other(self, first: int, body: Reader) -> Packet:
         if first == Connect.header:
@@ -124,40 +159,16 @@ def _length_digits(head: bytes) -> bytes | None:
     return None
 
 
-def _publish(first: int, data: bytes, start: int, end: int, v5: bool, max_items: int) -> Publish:
-    """Works on offsets instead of a Reader, since nearly all traffic comes through here."""
-    qos = first >> 1 & 3
+def _topic(name: bytes) -> str:
     try:
-        at = start + 2 + (data[start] << 8 | data[start + 1])
-        topic = data[start + 2 : at].decode()
-        packet_id = 0
-        if qos:
-            packet_id = data[at] << 8 | data[at + 1]
-            at += 2
-        properties = NO_PROPERTIES
-        if v5 and data[at]:
-            rest = Reader(data[at:end], max_items)
-            properties = read_properties(rest, "PUBLISH")
-            at = end - rest.left
-        elif v5:
-            at += 1
-    except IndexError:
-        at = end + 1
+        topic = name.decode()
     except UnicodeDecodeError:
         raise malformed("the topic is not UTF-8") from None
-    if at > end:
-        raise malformed("PUBLISH is cut short")
-    if qos == 3 or first & 0x0E == 0x08:  # [MQTT-3.3.1-4] [MQTT-3.3.1-2]
-        raise malformed("PUBLISH has QoS 3, or DUP at QoS 0")
-    if qos and not packet_id:
-        raise ProtocolError("PUBLISH has the packet identifier 0")  # [MQTT-2.2.1-3]
     if "\0" in topic:
         raise malformed("the topic holds a NUL character")
     if "+" in topic or "#" in topic:  # [MQTT-3.3.2-2]
         raise ProtocolError("a topic to publish to cannot hold + or #", Reason.TOPIC_NAME_INVALID)
-    if not topic and properties.topic_alias is None:
-        raise ProtocolError("PUBLISH has neither a topic nor an alias")
-    return Publish(topic, data[at:end], qos, first & 1 == 1, packet_id, first & 8 == 8, properties)
+    return topic
 
 
 def _properties(kind: type[Packet], body: Reader, v5: bool) -> Properties:

@@ -1,5 +1,6 @@
 """Packets to bytes."""
 
+from functools import lru_cache
 from struct import Struct
 
 from . import wire
@@ -28,9 +29,7 @@ _V311_CONNACK_CODES: dict[int, int] = {
     Reason.NOT_AUTHORIZED: 5,
 }
 
-# A first byte, a remaining length of one or two bytes, and a 16-bit number.
-_short_head = Struct(">BBH").pack
-_medium_head = Struct(">BBBH").pack
+_pack_ack = Struct(">BBH").pack
 
 
 def encode(packet: Packet, version: int) -> bytes:
@@ -45,23 +44,21 @@ def encode(packet: Packet, version: int) -> bytes:
 
 def encode_publish(flags: int, topic: str, packet_id: int, properties: bytes | None, payload: bytes) -> bytes:
     """A PUBLISH from its parts, as deliveries need no packet object. `properties` is None under 3.1.1."""
-    name = topic.encode()
     middle = packet_id.to_bytes(2) if packet_id else b""
     if properties is not None:
         middle += wire.varint(len(properties)) + properties if properties else b"\0"
-    length = 2 + len(name) + len(middle) + len(payload)
-    if length < 128:
-        head = _short_head(0x30 | flags, length, len(name))
-    elif length < 16384:
-        head = _medium_head(0x30 | flags, length & 127 | 128, length >> 7, len(name))
-    else:
-        head = wire.byte(0x30 | flags) + wire.varint(length) + wire.uint16(len(name))
-    return b"".join((head, name, middle, payload))
+    name = topic.encode()
+    return b"".join((_publish_head(flags, len(name), len(middle) + len(payload)), name, middle, payload))
+
+
+@lru_cache(maxsize=4096)  # traffic has few shapes, and looking one up is quicker than the arithmetic
+def _publish_head(flags: int, name_bytes: int, rest_bytes: int) -> bytes:
+    return wire.byte(Publish.header | flags) + wire.varint(2 + name_bytes + rest_bytes) + wire.uint16(name_bytes)
 
 
 def encode_success(kind: type[Ack], packet_id: int) -> bytes:
     """The plain acknowledgement, which is the same in both versions."""
-    return _short_head(kind.header, 2, packet_id)
+    return _pack_ack(kind.header, 2, packet_id)
 
 
 def _body(packet: Packet, version: int) -> bytes:

@@ -44,7 +44,10 @@ class MqttOutput:
         if shared is not None and len(shared) <= self._max_packet_bytes:
             return shared, 0
         keep_retain, identifiers, publish = terms.keep_retain, terms.identifiers, self._publish
-        packets = [publish(message, keep_retain and message.retain, 0, identifiers) for message in burst.messages]
+        if self.version == V5:
+            packets = [publish(m, keep_retain and m.retain, 0, identifiers) for m in burst.messages]
+        else:
+            packets = [encode_publish(keep_retain and m.retain, m.topic, 0, None, m.payload) for m in burst.messages]
         data, too_large = b"".join(packets), packets.count(b"")
         if not self._max_aliases and not too_large:
             burst.encodings[key] = data
