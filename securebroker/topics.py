@@ -1,7 +1,7 @@
 """Topic names and filters (MQTT 5 section 4.7), and a trie that matches one kind against many of the other."""
 
 from collections.abc import Iterator
-from itertools import count
+from itertools import count, zip_longest
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -61,6 +61,16 @@ def covers(wide: str, narrow: str) -> bool:
         if depth == len(given) or given[depth] == "#" or level not in ("+", given[depth]):
             return False
     return len(wanted) == len(given)
+
+
+def overlap(first: str, second: str) -> bool:
+    """Whether some topic matches both filters. `$` is not special here."""
+    for a, b in zip_longest(first.split("/"), second.split("/")):
+        if "#" in (a, b):
+            return True
+        if a is None or b is None or (a != b and "+" not in (a, b)):
+            return False
+    return True
 
 
 class _Node(Generic[T]):

@@ -1,29 +1,15 @@
 import json
 import re
-import socket
 from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from support.rules import judge, load, reason_for, violation_of
 
 from securebroker import ConfigError
-from securebroker.constraints import first_violation, load_constraints, parse_constraints
-
-DRAFT_7 = "http://json-schema.org/draft-07/schema#"
-
-
-def load(text):
-    return parse_constraints(text, "constraints.ini", Path())
-
-
-def judge(rules, payload):
-    return first_violation(load(f"t\n{{\n{rules}\n}}").rules_for("t"), payload)
-
-
-def judge_by_schema(schema, payload):
-    Path("s.json").write_text(json.dumps(schema))
-    return judge("schema=s.json", payload)
+from securebroker.constraints import load_constraints
+from securebroker.constraints.validators import RULE_NAMES
 
 
 def nested(depth):
@@ -47,6 +33,33 @@ VERDICTS = {
     "max=9007199254740992": ([b"9007199254740992"], [b"9007199254740993"]),
     "class=str": ([b"hello"], [b"\xff"]),
     "class=dict": ([b"{}"], [b"[]"]),
+    "enum=on,off": ([b"on", b"off"], [b"", b"ON", b"on ", b"on,off", b'"on"']),
+    "enum=1, \"a, b\" ,'',é # why": ([b"1", b"a, b", b"", "é".encode()], [b"1.0", b"a", b"\xe9"]),
+    "pattern=on|off": ([b"on", b"off"], [b"", b"only", b"cutoff", b"on\n", b"ON"]),
+    'pattern="(?i)#[0-9a-f]{6} ;" # why': ([b"#00FFaa ;"], [b"#00FFaa"]),
+    r"pattern=\d{2}.": (["12é".encode()], [b"12\xff", b"12\n", "\u0661\u0662x".encode()]),
+    "pattern=(a+)+b": ([b"aab"], [b"a" * 100_000]),
+    "field.t=float -55..125": (
+        [b'{"t":-55}', b'{"t":125.0}', b'{"t":null}', b"{}", b'{"T":999}'],
+        [b'{"t":125.1}', b'{"t":"20"}', b'{"t":true}', b'{"t":[1]}', b"[]", b"20", b"null", b"", b'{"t":999,"t":1}'],
+    ),
+    "FIELD.n = Int 0 ..": ([b'{"n":0}', b'{"n":%d}' % 10**400], [b'{"n":-1}', b'{"n":1.0}', b'{"n":false}']),
+    "field.n=float ..-.5": ([b'{"n":-0.5}'], [b'{"n":0}', b'{"n":%d}' % 10**400]),
+    "field.a.B=text": (
+        [b'{"a":{"B":""}}', b'{"a":null}', b'{"a":{"b":1}}'],
+        [b'{"a":{"B":1}}', b'{"a":5}', b'{"a":[{}]}'],
+    ),
+    "field.a[1].b=bool": ([b'{"a":[1,{"b":true}]}', b'{"a":[1]}'], [b'{"a":[1,{"b":1}]}', b'{"a":{"1":{"b":1}}}']),
+    'field["a.b = #c"]=object': ([b'{"a.b = #c":{}}'], [b'{"a.b = #c":[]}']),
+    "field.a=array": ([b'{"a":[]}'], [b'{"a":{}}']),
+    "required=a, b.c": (
+        [b'{"a":0,"b":{"c":false}}'],
+        [b'{"a":0}', b'{"a":null,"b":{"c":1}}', b'{"a":0,"b":{}}', b"[]"],
+    ),
+    'required=["a, b"],"c.d"': ([b'{"a, b":1,"c":{"d":1}}'], [b'{"a, b":1,"c.d":1}']),
+    'type=int\nalso=unavailable,None,""\nmax=5': ([b"5", b"unavailable", b"None", b""], [b"6", b"none"]),
+    "also=x\nalso=y\nlength=2": ([b"x", b"y", b"ab"], [b"z"]),
+    "type=int\nmode=enforce": ([b"1"], [b"x"]),
 }
 
 
@@ -68,7 +81,7 @@ def test_validator_passes_the_good_and_refuses_the_bad(rule):
     ],
 )
 def test_json_with_a_repeated_key_is_refused(payload):
-    assert judge("type=json", payload).endswith("JSON with the key 'a' twice")
+    assert "got JSON with the key 'a' twice; payload: " in judge("type=json", payload)
 
 
 JSON = st.recursive(
@@ -94,8 +107,69 @@ def test_a_refusal_is_one_short_printable_line(rule, payload):
 
 def test_refusal_names_file_line_filter_rule_and_value(tmp_path):
     Path("constraints.ini").write_text("\n[sensors/+/temp]\n{\n    type=float\n    max=125\n}\n")
-    rules = load_constraints(tmp_path / "constraints.ini").rules_for("sensors/7/temp")
-    assert first_violation(rules, b"300") == "constraints.ini:5 sensors/+/temp: max=125, got 300"
+    reason = reason_for(load_constraints(tmp_path / "constraints.ini"), "sensors/7/temp", b"300")
+    assert reason == "constraints.ini:5 sensors/+/temp: max=125, got 300"
+
+
+@pytest.mark.parametrize(
+    ("rule", "payload", "got"),
+    [
+        ("field.a.b=int 0..5", b'{"a":{"b":6}}', """6 at 'a.b'; payload: '{"a":{"b":6}}'"""),
+        ("field.a=int", b'{"a":"\\u001b"}', """"\\u001b" at 'a'; payload: '{"a":"\\u001b"}'"""),
+        ("field.a.b=int", b'{"a":5}', """a JSON number at 'a', not an object; payload: '{"a":5}'"""),
+        ("required=a", b"{}", "no value at 'a'; payload: '{}'"),
+        ("enum=on", b"\x1b[2J\xff", r"'\x1b[2J\xff'"),
+        ("enum=on", b"", "an empty payload"),
+        ("pattern=a", b"b" * 1000, f"'{'b' * 40}...'"),
+        ("length=2", b"1", "1 byte; payload: '1'"),
+        ("type=object", b"[1]", "a JSON array; payload: '[1]'"),
+    ],
+)
+def test_refusal_names_the_field_and_shows_what_came(rule, payload, got):
+    assert judge(rule, payload) == f"constraints.ini:3 t: {rule}, got {got}"
+
+
+def test_pattern_is_not_tried_where_it_could_take_long():
+    assert judge("pattern=[ab]*a[ab]{900}", b"a" * 1000) is None
+    assert "is tried on at most" in judge("pattern=[ab]*a[ab]{900}", b"a" * 2**20)
+
+
+def test_retain_never_refuses_only_retained_messages():
+    assert judge("retain=never", b"ON") is None
+    assert judge("retain=Never", b"ON", retain=True).endswith("got a retained message; payload: 'ON'")
+
+
+def test_also_except_and_mode_work_within_their_own_block():
+    constraints = load("a/# {\ntype=int\nalso=none,unknown\nexcept=a/+/log, a/x\n}\n[#] { max_length=4 }")
+    assert reason_for(constraints, "a/b", b"none") is None
+    assert "max_length" in reason_for(constraints, "a/b", b"unknown")
+    assert [bool(reason_for(constraints, topic, b"text")) for topic in ("a/b/log", "a/x", "a/x/y")] == [0, 0, 1]
+    assert "max_length" in reason_for(constraints, "a/x", b"longer")
+
+
+def test_a_warning_never_hides_a_refusal():
+    constraints = load("t {\nmode=warn\nmax_length=1\nmax=5\n}\nt { max=50 }")
+    assert violation_of(constraints, "t", b"5") is None
+    assert violation_of(constraints, "t", b"6").rule.only_warns
+    assert "max=50" in reason_for(constraints, "t", b"60")
+
+
+VALUES = st.lists(st.sampled_from([*"\"',.#;{}[]()*+\\/= 0a-", "..", "int", "warn", "never", "max="]), max_size=8)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([*RULE_NAMES, "field.a", "field[0]", "field."]), VALUES.map("".join)), max_size=3
+    ),
+    st.binary(max_size=10) | JSON.map(lambda value: json.dumps({"a": value, "0": value}).encode()),
+)
+def test_any_rules_give_verdicts_or_an_error_with_a_place(rules, payload):
+    try:
+        reason = judge("\n".join(map("=".join, rules)), payload)
+    except ConfigError as error:
+        assert re.match(r"constraints.ini:[1-9]\d*:[1-9]\d*: ", str(error))
+    else:
+        assert reason is None or re.match(r"constraints.ini:\d t: .*, got ", reason)
 
 
 def test_every_matching_block_applies():
@@ -123,9 +197,39 @@ def test_missing_file_is_an_error_and_an_empty_one_is_not(tmp_path):
         ("type=flaot", "constraints.ini:3:6: type for t: unknown type 'flaot'; did you mean 'float'?"),
         ("length=-1", "'-1' is not a size"),
         ("max=1,5", "'1,5' is not a number"),
-        ("min=1 max=2", "'1 max=2' is not a number"),
+        ("min=1 max=2", "'max=' is part of this value; write one rule a line"),
         ("class=byte[]", "for an array the JVM's name"),
         ("schema=absent.json", "absent.json: No such file"),
+        ("feild.temp=int", "unknown rule 'feild.temp'; did you mean 'field.temp'?"),
+        ("field=temp", "did you mean 'field.PATH'?"),
+        ("field.=int", "'' is not a path"),
+        ("field.a..b=int", "'a..b' is not a path"),
+        ("field.a[*].b=int", "for every item, use a schema"),
+        ("field.a\u200b=int", "holds an invisible character"),
+        ("field.a=string", "unknown type 'string'; use one of int, float, text"),
+        ("field.a=0..5", "write a type first"),
+        ("field.a=int 0-5", "'0-5' is not a range"),
+        ("field.a=float 0...5", "'0...5' is not a range"),
+        ("field.a=float 0..1,5", "'1,5' is not a number"),
+        ("field.a=int 0..5 required", "'5 required' is not a number"),
+        ("field.a=text 0..5", "only int and float take a range"),
+        ("required=a b", "'a b' is not a path"),
+        ("required=a;b", "'a;b' is not a path"),
+        ("required=a,,b", "a comma has no item before it"),
+        ('enum="a,b', "do not enclose an item"),
+        ("enum=\u201con\u201d", "do not enclose an item"),
+        ("enum=#fff, #000", "quote an item that starts with #"),
+        ("enum=a,b retain=never", "write one rule a line"),
+        ("also=a,max=5", "write one rule a line"),
+        ("also=", 'as "" if it is empty'),
+        ("pattern=a.* field.b=int", "write one rule a line"),
+        ("pattern=item #[0-9]+", "quote the pattern"),
+        ("pattern=(a", "missing )"),
+        ("pattern=(?=a)", "cannot look around"),
+        ("retain=false", "write retain=never"),
+        ("mode=warning", "did you mean 'warn'?"),
+        ("mode=warn\nmode=enforce", "already has another mode"),
+        ("except=a/# b/#", "commas divide several"),
     ],
 )
 def test_bad_rule_stops_loading(rule, message):
@@ -152,6 +256,20 @@ def test_bad_rule_stops_loading(rule, message):
         ("# { max_length=2 }", "for every topic write [#]"),
         ("t {\nmin=0 ; max=125\n}", "constraints.ini:2: ; starts a comment"),
         ("t {}", "has no rules"),
+        ("t { mode=warn }", "work only within a block"),
+        ("t {\nenum=on,off\ntype=int\n}", "t can never pass: enum=on,off contradicts type=int"),
+        ("t {\nrequired=a\ntype=array\n}", "t can never pass"),
+        ("t { field.a=int 5..1 }", "no number is in this range"),
+        ("t {\ntype=json ; field.a=int\n}", "; starts a comment"),
+        ("t { enum=on|off }", "this is one item"),
+        ("t { enum=[on,off] }", "the brackets are part of the items"),
+        ('t { enum="on,off" }', "this is 2 items"),
+        ("t { pattern=/on/i }", "the slashes are part of the pattern"),
+        ('t { pattern="a"|"b" }', "the outer quotes are not part of the pattern"),
+        ("t { pattern=a{,3} }", "write {0,N}"),
+        ("tele/# {\nexcept=+/LWT/x/#,LWT\ntype=json\n}", "except=LWT matches no topic of 'tele/#'"),
+        ("a/+ {\nexcept=a/#\ntype=json\n}", "its rules never apply"),
+        ("t {\nalso=ON\nretain=never\n}", "give retain=never a block of its own"),
     ],
 )
 def test_rule_that_looks_wrong_loads_with_a_warning(text, warning):
@@ -164,87 +282,6 @@ def test_rules_that_can_pass_draw_no_warning():
     assert load(text + '\n"living room/*" { min=0 }\n# old\n# {\n#   min=1 ; max=2\n# }').warnings == []
 
 
-def test_schema_refusal_names_the_field():
-    schema = {"properties": {"temp": {"type": "number"}}}
-    assert judge_by_schema(schema, b'{"temp": 1}') is None
-    assert "at '/temp': \"hot\" is not of type" in judge_by_schema(schema, b'{"temp": "hot"}')
-    assert "which is not JSON" in judge_by_schema(schema, b"hot")
-
-
-def test_schema_checks_formats():
-    assert judge_by_schema({"format": "date"}, b'"2026-02-28"') is None
-    assert judge_by_schema({"format": "date"}, b'"2026-02-30"')
-
-
-def test_recursive_schema_survives_deep_payloads():
-    schema = {"type": "array", "items": {"$ref": "#"}}
-    assert judge_by_schema(schema, nested(100)) is None
-    assert "is not of type" in judge_by_schema(schema, b"[" * 100 + b"1" + b"]" * 100)
-    assert "nested more than 100 deep" in judge_by_schema(schema, nested(100_000))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('{\n"type": "object",\n}', r"s\.json:\d:\d+: not JSON"),
-        ('{"type": "objet"}', "not a usable JSON Schema"),
-        ('{"minimum": 1, "minimum": 2}', "the key 'minimum' twice"),
-        ('{"pattern": "(?=a)"}', "linear time"),
-        ("[]", "write an object"),
-    ],
-)
-def test_bad_schema_stops_loading(text, message):
-    Path("s.json").write_text(text)
-    with pytest.raises(ConfigError, match=message):
-        judge("schema=s.json", b"")
-
-
-@pytest.mark.parametrize(
-    ("schema", "warning"),
-    [
-        ({"requird": ["a"]}, "'requird' at '#' is no keyword and checks nothing; did you mean 'required'?"),
-        ({"items": {"properties": {"a": {"maximun": 1}}}}, "'maximun' at '#/items/properties/a'"),
-        ({"volts": "number"}, "fields go under 'properties'"),
-        ({"format": "datetime"}, "datetime"),
-        ({"required": ["a"]}, 'add "type": "object"'),
-        ({"$schema": DRAFT_7, "items": {"$ref": "#", "minimum": 1}}, "'minimum' at '#/items' is ignored beside $ref"),
-        ({"type": "object", "x-owner": "me", "properties": {"anything": {"default": {"at": "all"}}}}, None),
-    ],
-)
-def test_what_a_schema_would_silently_ignore_draws_a_warning(schema, warning):
-    Path("s.json").write_text(json.dumps(schema))
-    assert [warning in found for found in load("t { schema=s.json }").warnings] == [True] * (warning is not None)
-
-
-def test_mismatch_among_alternatives_is_explained_only_while_that_is_cheap():
-    def node(kind):
-        return {"type": "object", "properties": {"kind": {"const": kind}, "next": {"$ref": "#"}}}
-
-    tree, optional = {"oneOf": [node("a"), node("b")]}, {"items": {"anyOf": [{"type": "null"}, {"items": False}]}}
-    assert "at the top" in judge_by_schema(tree, b'{"kind":"a","next":1}')
-    assert "too large or deep" in judge_by_schema(tree, b'{"kind":"a","next":' * 18 + b"1" + b"}" * 18)
-    assert "at '/0'" in judge_by_schema(optional, b"[[1]]")
-    assert "too large or deep" in judge_by_schema(optional, json.dumps([[1] * 50_000]).encode())
-
-
-@pytest.mark.parametrize(
-    ("items", "unique"),
-    [
-        ('1, true, "1", [1], {"1": 1}, null, "None"', True),
-        ("9223372036854775807, 9223372036854775806", True),
-        ("1, 1.0", False),
-        ('{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}', False),
-    ],
-)
-def test_unique_items(items, unique):
-    assert (judge_by_schema({"uniqueItems": True}, f"[{items}]".encode()) is None) is unique
-    assert judge_by_schema({"uniqueItems": False}, f"[{items}]".encode()) is None
-
-
-def test_schema_never_goes_to_the_network():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        server.setblocking(False)
-        with pytest.raises(ConfigError, match="can only point into the same file"):
-            judge_by_schema({"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/s.json"}, b"1")
-        with pytest.raises(BlockingIOError):
-            server.accept()
+@pytest.mark.parametrize("escape", ["also=x", "mode=warn", "except=a/b"])
+def test_block_that_lets_something_by_contradicts_nothing(escape):
+    assert load(f"a/# {{\ntype=object\n{escape}\n}}\na/+ {{ type=int }}").warnings == []

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 from support.programs import ROOT, run
+from support.rules import reason_for
 
 from securebroker.config.line import SWITCHES
-from securebroker.constraints import first_violation, parse_constraints
+from securebroker.constraints import parse_constraints
 from securebroker.constraints.validators import VALIDATORS
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,7 +42,7 @@ def test_sdk_example_prints_what_its_comments_say(tmp_path):
 
 def test_constraints_example_gives_the_refusal_shown():
     constraints = parse_constraints(example("docs/constraints.md", "ini"), "constraints.ini", Path())
-    reason = first_violation(constraints.rules_for("sensors/7/temp"), b"300")
+    reason = reason_for(constraints, "sensors/7/temp", b"300")
     assert f"`{reason}`" in (ROOT / "docs/constraints.md").read_text()
 
 

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support.programs import need
+from support.rules import judge
 
-from securebroker.constraints import first_violation, parse_constraints
 from securebroker.constraints.java_stream import read_java
 from securebroker.constraints.java_types import WELL_KNOWN
 from securebroker.constraints.readers import Unreadable
@@ -40,8 +40,7 @@ ALL_CLASSES = {name for names in CLASSES.values() for name in names} | {"java.ti
 
 
 def passes(class_name, payload):
-    rules = parse_constraints(f"t\n{{\nclass={class_name}\n}}", "f", Path()).rules_for("t")
-    return first_violation(rules, payload) is None
+    return judge(f"class={class_name}", payload) is None
 
 
 @pytest.mark.parametrize("name", CLASSES)

@@ -4,10 +4,11 @@ import codecs
 from pathlib import Path
 
 import pytest
+from support.rules import reason_for
 
 from securebroker import ConfigError
 from securebroker.config.line import load_settings
-from securebroker.constraints import first_violation, load_constraints
+from securebroker.constraints import load_constraints
 
 FILES = {
     "broker.ini": "# für alle\nTCPListener -p 7\n",
@@ -38,10 +39,9 @@ def test_files_load_alike_however_they_are_saved(save):
     for name, text in FILES.items():
         Path(name).write_bytes(save(text))
     settings, constraints = load_all()
-    rules = constraints.rules_for("küche/temp")
     assert settings.listeners[0].port == 7
-    assert first_violation(rules, '{"größe": 1}'.encode()) is None
-    assert first_violation(rules, b"{}").startswith("constraints.ini:3 küche/temp: schema=s.json, got")
+    assert reason_for(constraints, "küche/temp", '{"größe": 1}'.encode()) is None
+    assert reason_for(constraints, "küche/temp", b"{}").startswith("constraints.ini:3 küche/temp: schema=s.json, got")
 
 
 @pytest.mark.parametrize(("culprit", "line"), [("broker.ini", 1), ("constraints.ini", 1), ("s.json", 2)])

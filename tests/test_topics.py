@@ -1,3 +1,5 @@
+from itertools import product
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -76,3 +78,9 @@ def test_removing_keeps_the_rest_and_leaves_no_node_behind(topics):
         assert tree.get(gone) is None
         assert [tree.get(topic) for topic in topics] == topics
     assert tree._root.children == {}
+
+
+@given(FILTERS, FILTERS)
+def test_filters_overlap_if_some_topic_matches_both(first, second):
+    topics = ("/".join(levels) for depth in range(1, 5) for levels in product(["a", "b", "", "$x"], repeat=depth))
+    assert overlap(first, second) == any(covers(first, topic) and covers(second, topic) for topic in topics)

@@ -1,5 +1,6 @@
 """The command line. Each command imports what it needs when it runs, so that the others start quickly."""
 
+import gc
 import io
 import logging
 import sys
@@ -46,6 +47,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character of a message
+    # A busy broker, or a large file being loaded, makes many objects and few cycles. By default the collector
+    # would run all the time.
+    gc.set_threshold(20_000)
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         words[:1] = map(broker.command_for, words[:1])

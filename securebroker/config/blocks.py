@@ -1,26 +1,33 @@
 """Parses the block syntax of `blocks.lark`, and says in plain words what is wrong with a file."""
 
 import re
-from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
 
 from lark import Lark, Token, Transformer, UnexpectedInput
+from msgspec import Struct
 
 from ..errors import ConfigError
 from ..logs import quoted
 from ..topics import filter_problem
 
+_COMMENT = re.compile(r"[^\S\n]+[#;]")
 
-@dataclass(frozen=True, slots=True)
-class Word:
+
+class Word(Struct, frozen=True, gc=False):
     """A piece of a file, and where it stood."""
 
     text: str
+    """Without its quotes."""
+    written: str
     source: str
     line: int
     column: int
-    was_quoted: bool = False
+    meets_comment: bool = False
+
+    @property
+    def was_quoted(self) -> bool:
+        return self.text != self.written
 
     @property
     def place(self) -> str:
@@ -30,14 +37,12 @@ class Word:
         return ConfigError(f"{self.place}: {problem}")
 
 
-@dataclass(frozen=True, slots=True)
-class Setting:
+class Setting(Struct, frozen=True, gc=False):
     name: Word
     value: Word
 
 
-@dataclass(frozen=True, slots=True)
-class Block:
+class Block(Struct, frozen=True):
     filter: Word
     settings: list[Setting]
 
@@ -48,13 +53,11 @@ def parse_blocks(text: str, source: str) -> list[Block]:
     seen: list[Token] = []
     try:
         parser = _parser().parse_interactive(text)
-        for token in parser.iter_parse():
-            if token.type != "_NEWLINE":
-                seen.append(token)
+        seen.extend(parser.iter_parse())
         parsed: list[list[Token]] = parser.feed_eof()  # type: ignore[no-untyped-call]
     except UnexpectedInput as error:
         raise _explain(error, seen, text, source) from None
-    return [_block(header, rules, source) for header, *rules in parsed]
+    return [_block(header, rules, text, source) for header, *rules in parsed]
 
 
 class _Flatten(Transformer[Token, list[list[Token]]]):
@@ -63,11 +66,8 @@ class _Flatten(Transformer[Token, list[list[Token]]]):
     def start(self, blocks: list[list[Token]]) -> list[list[Token]]:
         return blocks
 
-    def block(self, parts: list[Token | list[Token]]) -> list[Token]:
-        return [token for part in parts for token in (part if isinstance(part, list) else [part])]
-
-    def rule(self, name_and_value: list[Token]) -> list[Token]:
-        return name_and_value
+    def block(self, tokens: list[Token]) -> list[Token]:
+        return tokens
 
 
 @cache
@@ -76,12 +76,13 @@ def _parser() -> Lark:
     return Lark(grammar, parser="lalr", transformer=_Flatten())
 
 
-def _word(text: str, token: Token, source: str) -> Word:
-    was_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "\"'"
-    return Word(text[1:-1] if was_quoted else text, source, token.line or 1, token.column or 1, was_quoted)
+def _word(written: str, token: Token, source: str, meets_comment: bool = False) -> Word:
+    was_quoted = len(written) > 1 and written[0] == written[-1] and written[0] in "\"'"
+    text = written[1:-1] if was_quoted else written
+    return Word(text, written, source, token.line or 1, token.column or 1, meets_comment)
 
 
-def _block(header: Token, rules: list[Token], source: str) -> Block:
+def _block(header: Token, rules: list[Token], whole: str, source: str) -> Block:
     text = header[1:-1].strip() if header.startswith("[") and header.endswith("]") else str(header)
     topic_filter = _word(text, header, source)
     # A header that only looks right would match no topic, and its rules would silently never apply.
@@ -93,11 +94,17 @@ def _block(header: Token, rules: list[Token], source: str) -> Block:
         raise topic_filter.error(f"the filter {quoted(text)} holds an invisible character; type it again")
     if problem := filter_problem(topic_filter.text):
         raise topic_filter.error(f"{quoted(text)} is not a topic filter: {problem}")
-    settings = [
-        Setting(_word(str(name), name, source), _word(str(value), value, source))
-        for name, value in zip(rules[::2], rules[1::2], strict=True)
-    ]
-    return Block(topic_filter, settings)
+    pairs = zip(rules[::2], rules[1::2], strict=True)
+    return Block(topic_filter, [_setting(name, value, whole, source) for name, value in pairs])
+
+
+def _setting(name: Token, value: Token, whole: str, source: str) -> Setting:
+    meets_comment = bool(_COMMENT.match(whole, value.end_pos or 0))
+    setting = Setting(_word(str(name), name, source), _word(str(value), value, source, meets_comment))
+    for word in (setting.name, setting.value):
+        if not word.text.replace("\t", " ").isprintable():
+            raise word.error(f"{quoted(word.written)} holds an invisible character; type it again")
+    return setting
 
 
 def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) -> ConfigError:
@@ -107,7 +114,7 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
         seen.pop()
     at_end = culprit is not None and culprit.type == "$END"
     found = "" if at_end else text[error.pos_in_stream or 0 :].partition("\n")[0]
-    here = Word(found, source, error.line, error.column)
+    here = Word(found, found, source, error.line, error.column)
     if not seen or seen[-1].type == "_CLOSE":
         if found.startswith("{"):
             return here.error("this { has no topic filter before it; for every topic write [#], as # starts a comment")
@@ -120,16 +127,22 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
             return last.error(f"the rule {quoted(last.text)} is outside a block; put it between {{ and }}{_hint(text)}")
         case "HEADER":
             return last.error(f"no {{ follows the filter {quoted(last.text)}; put its rules between {{ and }}")
+        case "NAME" if found.startswith("="):
+            return here.error(_no_value(last.text))
         case "NAME" if "/" in last.text or text[seen[-1].end_pos :].lstrip().startswith("{"):
             return last.error(f"{unclosed}; write }} before this line")
         case "NAME":
             return last.error(f"no = follows {quoted(last.text)}; write a rule as name=value")
         case "_EQUALS":
-            return last.error(f"{quoted(seen[-2])} has no value; write one after =, quoted if it starts with # or ;")
+            return last.error(_no_value(seen[-2]))
         case _ if at_end:
             return header.error(f"{unclosed}; end it with }}, outside any comment")
         case _:
             return here.error(f"unexpected {quoted(found)}: {unclosed}; write name=value or }}")
+
+
+def _no_value(name: str) -> str:
+    return f'{quoted(name)} has no value; write one after =, quoted if it starts with # or ; and as "" if it is empty'
 
 
 def _hint(text: str) -> str:

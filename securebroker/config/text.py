@@ -1,10 +1,13 @@
 """The one place where a user's text file is read, however their editor saved it."""
 
 import codecs
+import io
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ConfigError
+from .stamps import note_reading
 
 MAX_FILE_BYTES = 64 * 2**20  # a larger file is the wrong file, and is refused unread
 
@@ -16,10 +19,12 @@ _BOMS = (  # UTF-32's little-endian mark begins with UTF-16's, so it comes first
 )
 _LINE_END = re.compile("\r\r?\n|[\r\x85\u2028\u2029]")
 _CONTROL = re.compile("[\0-\x08\x0e-\x1f]")
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
     """For errors, `what` is the file's purpose, as in "the schema", and `if_missing` says how to get one."""
+    note_reading(path)
     try:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
@@ -33,6 +38,19 @@ def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
 
 def read_text(path: Path, what: str, if_missing: str = "") -> str:
     return decode(read_bytes(path, what, if_missing), str(path.absolute()))
+
+
+def read_lines(file: io.BufferedReader, source: str, max_chars: int) -> Iterator[tuple[int, str]]:
+    """The numbered lines of a file that may be larger than memory."""
+    encoding = _encoding_of(file.peek(4))
+    text, number = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else "replace"), 0
+    while line := text.readline(max_chars + 1):
+        number += 1
+        if len(line) > max_chars:
+            raise ConfigError(f"{source}:{number}: this line is over {max_chars} characters; is it the right file?")
+        if _UNDECODED.search(line):
+            raise ConfigError(f"{source}:{number}: this line is not UTF-8; save the file as UTF-8")
+        yield number, line.strip("\ufeff\x1a \t\n")
 
 
 def decode(data: bytes, source: str) -> str:

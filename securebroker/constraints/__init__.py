@@ -1,6 +1,16 @@
 """Turns the blocks of constraints.ini into the rules that every message must pass."""
 
+from .checks import time_limit_on_checks
 from .loader import load_constraints, parse_constraints
-from .rules import Constraints, Rule, first_violation
+from .rules import Constraints, Rule, RuleBlock, Violation, first_violation
 
-__all__ = ["Constraints", "Rule", "first_violation", "load_constraints", "parse_constraints"]
+__all__ = [
+    "Constraints",
+    "Rule",
+    "RuleBlock",
+    "Violation",
+    "first_violation",
+    "load_constraints",
+    "parse_constraints",
+    "time_limit_on_checks",
+]

@@ -2,11 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from itertools import combinations
 
 from ..config.blocks import Block
+from ..config.lists import doubts_about_list
 from ..logs import quoted
-from .rules import Constraints
-from .validators import VALIDATORS
+from ..topics import covers, overlap
+from .rules import Constraints, Rule, RuleBlock, domain_of, passes
+from .validators import A_RULE
+
+MAX_COMPARED_RULES = 50  # the work grows with the square, so further rules of one topic are not looked at
 
 # A filter with one of these is legal, but is more likely a slip that would guard nothing.
 _ODD_HEADERS = {
@@ -15,36 +20,76 @@ _ODD_HEADERS = {
     re.compile(r"[/:]$"): "this matches only topics that end in that character",
     re.compile(r"[\s,;=\[\]\\]"): "all of this is one filter, with levels divided by /",
 }
-_RULE = rf"(?:{'|'.join(VALIDATORS)})\s*="
 _LOST_IN_A_COMMENT = {
-    re.compile(rf"^\s*#\s*\{{\s*{_RULE}", re.IGNORECASE): "this line is a comment; for every topic write [#]",
-    re.compile(rf"^\s*[^\s#;][^#]*\s;\s*{_RULE}", re.IGNORECASE): "; starts a comment; write one rule a line",
+    re.compile(rf"^\s*#\s*\{{\s*{A_RULE}", re.IGNORECASE): "this line is a comment; for every topic write [#]",
+    re.compile(rf"^\s*[^\s#;][^#]*\s;\s*{A_RULE}", re.IGNORECASE): "; starts a comment; write one rule a line",
 }
 
 
 def warnings_about(text: str, blocks: list[Block], constraints: Constraints) -> Iterator[str]:
     source = constraints.source
     for number, line in enumerate(text.split("\n"), 1):
-        yield from (f"{source}:{number}: {advice}" for slip, advice in _LOST_IN_A_COMMENT.items() if slip.search(line))
-    for block in blocks:
-        header = block.filter
-        advice = next((advice for slip, advice in _ODD_HEADERS.items() if slip.search(header.text)), None)
-        if advice and not header.was_quoted:
-            yield f"{header.place}: {quoted(header.text)}: {advice} (if it is right, put it in quotes)"
-        if not block.settings:
-            yield f"{header.place}: the block {quoted(header.text)} has no rules"
-    for rules in constraints.by_filter.values():
-        yield from (f"{source}:{rule.line}: {rule.text}: {doubt}" for rule in rules for doubt in rule.validator.doubts)
+        if "#" in line or ";" in line:
+            slips = _LOST_IN_A_COMMENT.items()
+            yield from (f"{source}:{number}: {advice}" for slip, advice in slips if slip.search(line))
+    for written, block in zip(blocks, constraints.blocks, strict=True):
+        yield from _about_the_writing(written)
+        yield from (f"{written.filter.place}: {doubt}" for doubt in _about_the_block(block))
+        for rule in block.rules:
+            yield from (f"{source}:{rule.line}: {rule.text}: {doubt}" for doubt in rule.validator.doubts)
     yield from _contradictions(constraints)
 
 
+def _about_the_writing(block: Block) -> Iterator[str]:
+    header = block.filter
+    advice = next((advice for slip, advice in _ODD_HEADERS.items() if slip.search(header.text)), None)
+    if advice and not header.was_quoted:
+        yield f"{header.place}: {quoted(header.text)}: {advice} (if it is right, put it in quotes)"
+    for setting in block.settings:
+        if (name := setting.name.text.lower()) in ("also", "enum", "except"):
+            yield from (f"{setting.value.place}: {name}: {doubt}" for doubt in doubts_about_list(setting.value))
+
+
+def _about_the_block(block: RuleBlock) -> Iterator[str]:
+    name = quoted(block.filter)
+    if not block.rules:
+        yield f"the block {name} has no rules" + (
+            "; also, except and mode work only within a block" * bool(block.modifiers)
+        )
+    for skipped in block.excepts:
+        if covers(skipped, block.filter):
+            yield f"except={skipped} leaves nothing of {name}, so its rules never apply"
+        elif not overlap(skipped, block.filter):
+            yield f"except={skipped} matches no topic of {name}; write the filter in full, from its first level"
+        elif "*" in skipped:
+            yield f"except={skipped}: * is no wildcard; the wildcards are + and #"
+    if any(rule.also - {b""} and rule.text.lower() == "retain=never" for rule in block.rules):
+        yield f"the payloads of 'also' may be retained in {name}; give retain=never a block of its own"
+
+
 def _contradictions(constraints: Constraints) -> Iterator[str]:
-    for topic_filter, own in constraints.by_filter.items():
-        covering = constraints.rules_covering(topic_filter)
-        clashes = ((a, b) for a in own for b in covering if not a.validator.domain.meets(b.validator.domain))
-        if clash := next(clashes, None):
-            rule, other = clash
+    for topic_filter in constraints.by_filter:
+        # A block that excepts a part of the filter, or lets some payloads by, leaves something that may pass.
+        rules = [
+            rule
+            for block in constraints.blocks_for(topic_filter)
+            if not any(overlap(skipped, topic_filter) for skipped in block.excepts if block.filter != topic_filter)
+            for rule in block.rules
+            if not rule.only_warns and not rule.also
+        ][:MAX_COMPARED_RULES]
+        if not any(rule.validator.choices for rule in rules) and not domain_of(rules).is_empty:
+            continue
+        pairs = combinations(rules, 2)
+        if clash := next(((a, b) for a, b in pairs if topic_filter in (a.filter, b.filter) and _clash(a, b)), None):
+            rule, other = clash if clash[0].filter == topic_filter else reversed(clash)
             yield (
                 f"{constraints.source}:{rule.line}: {topic_filter} can never pass: {rule.text} contradicts "
                 f"{other.text} on line {other.line}, so every message is refused"
             )
+
+
+def _clash(a: Rule, b: Rule) -> bool:
+    for listed, other in ((a, b), (b, a)):
+        if listed.validator.choices is not None:
+            return not any(passes([other], choice) for choice in listed.validator.choices)
+    return (a.validator.domain & b.validator.domain).is_empty

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from ..logs import quoted
+from ..logs import printable, quoted
 
 MAX_JSON_DEPTH = 100  # deeper documents are refused: they overflow the stack of schema validation
 MAX_NUMBER_BYTES = 300  # longer numbers are refused: as floats, integers not much longer are infinite
@@ -28,6 +28,18 @@ def excerpt(payload: bytes) -> str:
     if not payload:
         return "an empty payload"
     return quoted(payload[: 4 * EXCERPT_CHARS + 1].decode(errors="backslashreplace"), EXCERPT_CHARS)
+
+
+def show_json(value: Any) -> str:
+    """A decoded value in short. A container is only named, as it may be huge."""
+    if type(value) in (dict, list):
+        return json_kind(value)
+    return printable(_encode_json(value[: EXCERPT_CHARS + 1] if type(value) is str else value).decode(), EXCERPT_CHARS)
+
+
+def json_kind(value: object) -> str:
+    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
+    return f"a JSON {names.get(type(value), 'number')}"
 
 
 def read_text(payload: bytes) -> str:
@@ -51,6 +63,14 @@ def read_number(payload: bytes) -> int | float:
         if _DECIMAL.fullmatch(payload) and math.isfinite(value := float(payload)):
             return value
     raise Unreadable(f"{excerpt(payload)}, which is not a number")
+
+
+def parse_bound(text: str) -> float:
+    """A number in a rule, which is written as one in a payload is."""
+    try:
+        return read_number(text.encode())
+    except Unreadable:
+        raise ValueError(f"{quoted(text)} is not a number; write one such as -40 or 0.5") from None
 
 
 def read_json(payload: bytes) -> Any:

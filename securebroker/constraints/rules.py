@@ -1,71 +1,129 @@
-"""Loaded rules: which apply to a topic, and whether a payload passes them."""
+"""Loaded rules: which apply to a topic, and whether a message passes them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from operator import attrgetter
+from typing import NamedTuple
 
+from msgspec import Struct
+
+from ..message import Envelope
 from ..topics import TopicTree, covers
-from .readers import Unreadable
-from .validators import Validator
+from .readers import Unreadable, excerpt
+from .validator import Domain, Validator
 
 
-@dataclass(frozen=True, slots=True)
-class Rule:
+class Rule(Struct, frozen=True):
     file: str
     """The name alone, as publishers see it and the broker's folders are not their business."""
     line: int
     filter: str
     text: str
     validator: Validator
+    also: frozenset[bytes]
+    """The payloads that pass its block anyway."""
+    only_warns: bool
 
-    def refusal(self, got: object) -> str:
-        return f"{self.file}:{self.line} {self.filter}: {self.text}, got {got}"
+
+class RuleBlock(Struct, frozen=True):
+    filter: str
+    line: int
+    rules: list[Rule]
+    excepts: list[str]
+    modifiers: list[tuple[int, str]]
+    """The lines of `also`, `except` and `mode`, for showing."""
+
+    def exception_for(self, topic: str) -> str | None:
+        """The `except` filter that takes `topic`, or all of a filter, out of this block."""
+        return next((skipped for skipped in self.excepts if covers(skipped, topic)), None)
+
+
+class Violation(NamedTuple):
+    rule: Rule
+    got: str
+
+    @property
+    def reason(self) -> str:
+        rule = self.rule
+        return f"{rule.file}:{rule.line} {rule.filter}: {rule.text}, got {self.got}"
 
 
 class Constraints:
-    def __init__(self, source: str, rules: Sequence[Rule] = ()) -> None:
+    def __init__(self, source: str, blocks: Sequence[RuleBlock] = ()) -> None:
         self.source = source
+        self.blocks = blocks
         self.warnings: list[str] = []
-        self.by_filter: dict[str, list[Rule]] = {}
-        for rule in rules:
-            self.by_filter.setdefault(rule.filter, []).append(rule)
-        self._tree: TopicTree[list[Rule]] = TopicTree()
+        self.by_filter: dict[str, list[RuleBlock]] = {}
+        for block in blocks:
+            self.by_filter.setdefault(block.filter, []).append(block)
+        self._tree: TopicTree[list[RuleBlock]] = TopicTree()
         for topic_filter, group in self.by_filter.items():
             self._tree.put(topic_filter, group)
 
+    @property
+    def rule_count(self) -> int:
+        return sum(len(block.rules) for block in self.blocks)
+
     def summary(self) -> str:
-        if not self.by_filter:
+        if not self.rule_count:
             return "no rules: every message passes"
-        return f"filters: {len(self.by_filter)}, rules: {sum(map(len, self.by_filter.values()))}"
+        return f"filters: {len(self.by_filter)}, rules: {self.rule_count}"
 
-    def rules_for(self, topic: str) -> tuple[Rule, ...]:
-        """The rules of every matching block, in the order to run them.
-
-        Lengths come first, so that an oversized payload is never parsed. The rest keep the file's order, but
-        for rules that read a payload alike, which are brought together.
-        """
+    def blocks_for(self, topic: str) -> list[RuleBlock]:
+        """The blocks whose filter takes in `topic`, or all of a filter, in the file's order. Some may except it."""
         # A wildcard covers `$` topics too, or a publisher could step around [#].
         groups = self._tree.matching(topic, hide_dollar=False)
-        by_reader: dict[object, list[Rule]] = {len: []}
-        for rule in sorted((rule for group in groups for rule in group), key=lambda rule: rule.line):
-            by_reader.setdefault(rule.validator.read, []).append(rule)
-        return tuple(rule for group in by_reader.values() for rule in group)
+        if topic.endswith("#"):
+            groups = [group for group in groups if covers(group[0].filter, topic)]
+        return sorted((block for group in groups for block in group), key=attrgetter("line"))
 
-    def rules_covering(self, topic_filter: str) -> list[Rule]:
-        """The rules that apply to every topic of a filter."""
-        return [rule for rule in self.rules_for(topic_filter) if covers(rule.filter, topic_filter)]
+    def rules_for(self, topic: str) -> tuple[Rule, ...]:
+        """The rules that apply to `topic`, or to every topic of a filter, in the order to run them."""
+        blocks = self.blocks_for(topic)
+        rules = [rule for block in blocks if not block.exception_for(topic) for rule in block.rules]
+        # Those that only warn go last, so that the first violation is a refusal if there is any.
+        return _in_order(r for r in rules if not r.only_warns) + _in_order(r for r in rules if r.only_warns)
 
 
-def first_violation(rules: Sequence[Rule], payload: bytes) -> str | None:
-    """The reason to refuse `payload`, if there is one."""
-    read = value = None
+def _in_order(rules: Iterable[Rule]) -> tuple[Rule, ...]:
+    """Lengths come first, so that an oversized payload is never parsed, and the operator's checks last. The rest
+    keep the file's order, but for rules that read a payload alike, which are brought together.
+    """
+    by_reader: dict[object, list[Rule]] = {len: []}
     for rule in rules:
+        by_reader.setdefault(rule.validator.read, []).append(rule)
+    last = by_reader.pop(None, [])
+    return (*(rule for group in by_reader.values() for rule in group), *last)
+
+
+def first_violation(rules: Sequence[Rule], message: Envelope) -> Violation | None:
+    payload = message.payload
+    read, value = None, message
+    for rule in rules:
+        if rule.also and payload in rule.also:
+            continue
         validator = rule.validator
-        if validator.read is not read:
-            read = validator.read
-            try:
-                value = read(payload)
-            except Unreadable as what_came:
-                return rule.refusal(what_came)
-        if not validator.accepts(value):
-            return rule.refusal(validator.describe(value))
+        try:
+            if validator.read is not read:
+                read = validator.read
+                value = message if read is None else read(payload)
+            if validator.accepts(value):
+                continue
+            got = validator.describe(value)
+        except Unreadable as what_came:
+            got = str(what_came)
+        shown = excerpt(payload)
+        is_shown = got.startswith(shown) or got == shown[1:-1] or not payload
+        return Violation(rule, got if is_shown else f"{got}; payload: {shown}")
     return None
+
+
+def domain_of(rules: Iterable[Rule]) -> Domain:
+    """An outer bound on what passes them all."""
+    return reduce(Domain.__and__, (rule.validator.domain for rule in rules), Domain())
+
+
+def passes(rules: Iterable[Rule], payload: bytes) -> bool:
+    """Whether `payload` passes those of `rules` that look at nothing else."""
+    message = Envelope("", payload, 0, False, "", "", 0)
+    return not first_violation([rule for rule in rules if rule.validator.read], message)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ..constraints import Constraints, first_violation
+from ..constraints import Constraints, Violation, first_violation
 from ..logs import ThrottledLog, quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason
@@ -49,8 +49,8 @@ class Dispatcher:
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             refusal = route.barred
-            if route.rules and not refusal and (reason := first_violation(route.rules, message.payload)):
-                refusal = None if self._clears(message) else Verdict(Reason.PAYLOAD_FORMAT_INVALID, reason)
+            if route.rules and not refusal and (violation := first_violation(route.rules, message)):
+                refusal = None if self._clears(message) else self._refusal(violation, message)
             if not refusal and (message.qos or message.retain):
                 message.id = self.last_id = self.last_id + 1
                 if message.retain and not self._retained.update(message):
@@ -79,6 +79,12 @@ class Dispatcher:
             for subscriber, interest in route.audience:
                 subscriber.offer(burst, interest)
 
+    def _refusal(self, violation: Violation, message: Envelope) -> Verdict | None:
+        if violation.rule.only_warns:
+            self.refusals.warning("let through a message to %s: %s", quoted(message.topic), violation.reason)
+            return None
+        return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
+
     def _clears(self, message: Envelope) -> bool:
         """An empty retained message is the only way to clear a topic, so rules cannot stand in its way."""
         return message.retain and not message.payload and self._retained.holds(message.topic)
@@ -87,8 +93,8 @@ class Dispatcher:
         """The refusal that `will` is bound to meet when it is published."""
         route = self._routes.resolve(will.topic)
         may_clear = will.retain and not will.payload
-        if not route.barred and not may_clear and (reason := first_violation(route.rules, will.payload)):
-            return Verdict(Reason.PAYLOAD_FORMAT_INVALID, reason)
+        if not route.barred and not may_clear and (violation := first_violation(route.rules, will)):
+            return None if violation.rule.only_warns else Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
         return route.barred
 
     def record_refusal(self, what: str, message: Envelope, verdict: Verdict) -> None:
@@ -103,8 +109,8 @@ class Dispatcher:
         for message in self._retained.matching(topic_filter):
             if message is None or message.id > last_id or message.expired(self._clock()):
                 yield None
-            elif reason := first_violation(self._constraints.rules_for(message.topic), message.payload):
-                self.record_refusal("a retained message", message, Verdict(Reason.PAYLOAD_FORMAT_INVALID, reason))
+            elif refusal := self.foresee(message):
+                self.record_refusal("a retained message", message, refusal)
                 yield None
             else:
                 yield message

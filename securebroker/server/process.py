@@ -1,10 +1,10 @@
 """A broker that has its process to itself: signals, limits and the interpreter's settings."""
 
 import asyncio
-import gc
 import signal
 import sys
 
+from ..constraints import time_limit_on_checks
 from ..logs import log
 from ..loops import new_event_loop
 from .service import Service
@@ -14,9 +14,7 @@ SPARE_FILES = 64  # descriptors for the store, the listeners and the interpreter
 
 def serve_until_signalled(service: Service) -> None:
     _allow_open_files(service.settings.limits.max_connections)
-    # A busy broker makes many short-lived objects and few cycles; by default the collector would run all the time.
-    gc.set_threshold(20_000)
-    with asyncio.Runner(loop_factory=new_event_loop) as runner:
+    with time_limit_on_checks(), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(service))
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from operator import itemgetter
 
 from ..config.settings import Settings, format_address
 from ..constraints import Constraints
@@ -40,9 +41,10 @@ class Service:
         yield f"store: {settings.data}"
         yield f"limits: {settings.limits}"
         yield f"constraints: {self.constraints.source} ({self.constraints.summary()})"
-        for topic_filter, rules in self.constraints.by_filter.items():
-            yield f"  {topic_filter}"
-            yield from (f"    {rule.text}  (line {rule.line})" for rule in rules)
+        for block in self.constraints.blocks:
+            yield f"  {block.filter}"
+            lines = sorted([*((rule.line, rule.text) for rule in block.rules), *block.modifiers], key=itemgetter(0))
+            yield from (f"    {text}  (line {line})" for line, text in lines)
 
     async def run(self, stop: asyncio.Event, on_ready: Callable[[], object] = lambda: None) -> None:
         """Serves until `stop` is set. Raises SecureBrokerError if it cannot start, or if the store fails."""

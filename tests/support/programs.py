@@ -102,3 +102,9 @@ class Mosquitto:
     def _listens(self):
         with socket.socket() as sock:
             return sock.connect_ex(("127.0.0.1", self.port)) == 0
+
+
+def protoc(folder, *arguments):
+    """The descriptor set that the Protobuf compiler makes of files in `folder`."""
+    command = [sys.executable, "-m", "grpc_tools.protoc", "-I.", "--descriptor_set_out=/dev/stdout", *arguments]
+    return subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout

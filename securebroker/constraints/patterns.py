@@ -1,0 +1,48 @@
+"""`pattern`, on RE2, which never backtracks."""
+
+import re
+from typing import Any
+
+from ..config.blocks import Word
+from ..logs import printable
+from .readers import Unreadable, excerpt, read_text
+from .validator import TEXT, Domain, Validator
+
+# Linear time is still the text's length times the pattern's size. This many steps take about a second at worst,
+# and a payload that could need more is refused.
+MAX_STEPS = 200_000_000
+
+_DOUBTS = {
+    re.compile(r"^/.*/[a-z]?$"): "the slashes are part of the pattern (if that is right, put it in quotes)",
+    re.compile(r"""^r["'].*["']$|^[\u201c\u2018]"""): "these quotes are part of the pattern; use plain ones, or none",
+    re.compile(r"""^(["']).*\1.*\1$"""): "the outer quotes are not part of the pattern; enclose it in the other kind",
+    re.compile(r"(?<!\\)\{,\d+\}"): "{,N} is plain text here; write {0,N}",
+}
+
+
+def pattern(value: Word) -> Validator:
+    if not value.was_quoted and (value.meets_comment or re.search(r"\s[#;]", value.text)):
+        raise ValueError('a # or ; after a space may cut a pattern short; quote the pattern, as in pattern="a b" # why')
+    compiled = _compile(value.text)
+    max_chars = MAX_STEPS // compiled.programsize
+
+    def accepts(text: str) -> object:
+        if len(text) > max_chars:
+            raise Unreadable(f"{len(text)} characters, and a pattern this large is tried on at most {max_chars}")
+        return compiled.fullmatch(text.encode())
+
+    doubts = [doubt for slip, doubt in _DOUBTS.items() if slip.search(value.written)]
+    return Validator(read_text, accepts, lambda text: excerpt(text.encode()), Domain(TEXT), doubts)
+
+
+def _compile(text: str) -> Any:
+    import re2
+
+    options = re2.Options()
+    options.log_errors, options.never_capture = False, True
+    try:
+        return re2.compile(text.encode(), options)
+    except re2.error as error:
+        cause = printable(error.args[0].decode(errors="replace"))
+        advice = "patterns are regular expressions that run in linear time, so they cannot look around or refer back"
+        raise ValueError(f"this is not a pattern ({cause}); {advice}") from None

@@ -1,0 +1,42 @@
+"""`schema`: JSON Schema, Avro or Protobuf, told apart by how the file is named."""
+
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..validator import Validator
+
+_PROTOBUF_SUFFIXES = {".binpb", ".desc", ".dsc", ".fds", ".pb", ".proto", ".protoset"}
+
+
+def load_schema(name: str, folder: Path) -> Validator:
+    """Raises ValueError. Each library is imported only for a file that needs it."""
+    # Written with Windows's separators, a path should still load on the server that it is copied to.
+    name = name.replace("\\", "/")
+    if "://" in name:
+        raise ValueError("a schema is never fetched; save it beside the constraints file, and give its name")
+    if name.lower().endswith(".avsc"):
+        _require("avro", "avro")
+        from .avro_schema import avro_schema
+
+        return avro_schema(folder / name)
+    file, _, message = name.rpartition("#") if "#" in name and not name.lower().endswith(".json") else (name, "", "")
+    if file.lower().endswith(".json") and file != name:
+        raise ValueError("a JSON Schema is a whole file; for a part, write a file with a $ref to it")
+    if file != name or Path(file).suffix.lower() in _PROTOBUF_SUFFIXES:
+        _require("google.protobuf", "protobuf")
+        from .protobuf_schema import protobuf_schema
+
+        return protobuf_schema(folder / file, message)
+    from .json_schema import json_schema
+
+    return json_schema(folder / name)
+
+
+def _require(module: str, extra: str) -> None:
+    try:
+        if find_spec(module):
+            return
+    except ModuleNotFoundError:  # its parent package is missing too
+        pass
+    raise ValueError(f"this needs the extra '{extra}'; install it with: {sys.executable} -m pip install {extra}")

@@ -1,0 +1,51 @@
+"""What the walkers of Avro and Protobuf payloads share: a position, the field that it is in, and bounds on the work."""
+
+from ...logs import quoted
+from ..readers import Unreadable
+
+MAX_DEPTH = 64  # values within values; a deeper payload is refused
+MAX_VALUES = 200_000  # in one payload, about 0.2 s of work; a larger one is refused
+
+
+class Walker:
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.at = 0
+        self.end = len(data)
+        self.path: list[object] = []
+        self._values = 0
+
+    def mismatch(self, problem: str) -> Unreadable:
+        where = quoted("/" + "/".join(map(str, self.path)), 100) if self.path else "the top"
+        return Unreadable(f"a mismatch at {where}: {problem}")
+
+    def enter(self, step: object) -> None:
+        """Counts a value. The caller pops `path` when it has passed over it."""
+        self._values += 1
+        if self._values > MAX_VALUES:
+            raise Unreadable(f"more than {MAX_VALUES} values")
+        if len(self.path) >= MAX_DEPTH:
+            raise Unreadable(f"values nested more than {MAX_DEPTH} deep")
+        self.path.append(step)
+
+    def skip(self, count: int) -> None:
+        if not 0 <= count <= self.end - self.at:
+            raise self.mismatch("the data ends too soon" if count > 0 else "a length is negative")
+        self.at += count
+
+    def varint(self) -> int:
+        value = 0
+        for shift in range(0, 64, 7):
+            self.skip(1)
+            byte = self.data[self.at - 1]
+            value |= (byte & 127) << shift
+            if byte < 128 and value < 2**64:
+                return value
+        raise self.mismatch("a number has more than 64 bits")
+
+    def text(self, length: int) -> str:
+        self.skip(length)
+        try:
+            return self.data[self.at - length : self.at].decode()
+        except UnicodeDecodeError:
+            raise self.mismatch("a string is not UTF-8") from None

@@ -1,0 +1,132 @@
+import json
+import socket
+from pathlib import Path
+
+import pytest
+from support.rules import judge, load
+
+from securebroker import ConfigError
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+
+
+def judge_by_schema(schema, payload):
+    Path("s.json").write_text(json.dumps(schema))
+    return judge("schema=s.json", payload)
+
+
+def test_schema_refusal_names_the_field():
+    schema = {"properties": {"temp": {"type": "number"}}}
+    assert judge_by_schema(schema, b'{"temp": 1}') is None
+    assert "at '/temp': \"hot\" is not of type" in judge_by_schema(schema, b'{"temp": "hot"}')
+    assert "which is not JSON" in judge_by_schema(schema, b"hot")
+
+
+def test_schema_checks_formats():
+    assert judge_by_schema({"format": "date"}, b'"2026-02-28"') is None
+    assert judge_by_schema({"format": "date"}, b'"2026-02-30"')
+
+
+def test_recursive_schema_survives_deep_payloads():
+    def nested(depth):
+        return b"[" * depth + b"]" * depth
+
+    schema = {"type": "array", "items": {"$ref": "#"}}
+    assert judge_by_schema(schema, nested(100)) is None
+    assert "is not of type" in judge_by_schema(schema, b"[" * 100 + b"1" + b"]" * 100)
+    assert "nested more than 100 deep" in judge_by_schema(schema, nested(100_000))
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('{\n"type": "object",\n}', r"s\.json:\d:\d+: not JSON"),
+        ('{"type": "objet"}', "not a usable JSON Schema"),
+        ('{"minimum": 1, "minimum": 2}', "the key 'minimum' twice"),
+        ('{"pattern": "(?=a)"}', "linear time"),
+        ("[]", "write an object"),
+    ],
+)
+def test_bad_schema_stops_loading(text, message):
+    Path("s.json").write_text(text)
+    with pytest.raises(ConfigError, match=message):
+        judge("schema=s.json", b"")
+
+
+@pytest.mark.parametrize(
+    ("schema", "warning"),
+    [
+        ({"requird": ["a"]}, "'requird' at '#' is no keyword and checks nothing; did you mean 'required'?"),
+        ({"items": {"properties": {"a": {"maximun": 1}}}}, "'maximun' at '#/items/properties/a'"),
+        ({"volts": "number"}, "fields go under 'properties'"),
+        ({"format": "datetime"}, "datetime"),
+        ({"required": ["a"]}, 'add "type": "object"'),
+        ({"$schema": DRAFT_7, "items": {"$ref": "#", "minimum": 1}}, "'minimum' at '#/items' is ignored beside $ref"),
+        ({"type": "object", "x-owner": "me", "properties": {"anything": {"default": {"at": "all"}}}}, None),
+    ],
+)
+def test_what_a_schema_would_silently_ignore_draws_a_warning(schema, warning):
+    Path("s.json").write_text(json.dumps(schema))
+    assert [warning in found for found in load("t { schema=s.json }").warnings] == [True] * (warning is not None)
+
+
+def test_mismatch_among_alternatives_is_explained_only_while_that_is_cheap():
+    def node(kind):
+        return {"type": "object", "properties": {"kind": {"const": kind}, "next": {"$ref": "#"}}}
+
+    tree, optional = {"oneOf": [node("a"), node("b")]}, {"items": {"anyOf": [{"type": "null"}, {"items": False}]}}
+    assert "at the top" in judge_by_schema(tree, b'{"kind":"a","next":1}')
+    assert "too large or deep" in judge_by_schema(tree, b'{"kind":"a","next":' * 18 + b"1" + b"}" * 18)
+    assert "at '/0'" in judge_by_schema(optional, b"[[1]]")
+    assert "too large or deep" in judge_by_schema(optional, json.dumps([[1] * 50_000]).encode())
+
+
+@pytest.mark.parametrize(
+    ("items", "unique"),
+    [
+        ('1, true, "1", [1], {"1": 1}, null, "None"', True),
+        ("9223372036854775807, 9223372036854775806", True),
+        ("1, 1.0", False),
+        ('{"a": 1, "b": [2]}, {"b": [2.0], "a": 1}', False),
+    ],
+)
+def test_unique_items(items, unique):
+    assert (judge_by_schema({"uniqueItems": True}, f"[{items}]".encode()) is None) is unique
+    assert judge_by_schema({"uniqueItems": False}, f"[{items}]".encode()) is None
+
+
+def test_schema_never_goes_to_the_network():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        server.setblocking(False)
+        with pytest.raises(ConfigError, match="is never fetched"):
+            judge_by_schema({"$ref": f"http://127.0.0.1:{server.getsockname()[1]}/s.json"}, b"1")
+        with pytest.raises(BlockingIOError):
+            server.accept()
+
+
+@pytest.mark.parametrize("own_id", [{}, {"$id": "https://example.invalid/schemas/order.json"}])
+def test_schema_refers_to_files_beside_it_however_they_are_saved(own_id):
+    Path("my schemas/parts").mkdir(parents=True)
+    Path("my schemas/order.json").write_text(json.dumps({**own_id, "items": {"$ref": "parts/line.json#/$defs/line"}}))
+    Path("my schemas/parts/line.json").write_text('{"$defs": {"line": {"$ref": "../count.json"}}}', "utf-16")
+    Path("my schemas/count.json").write_text('{"type": "integer", "maximun": 5}', "utf-8-sig")
+    assert judge(r"schema=my schemas\order.json", b"[1]") is None
+    assert "at '/1'" in judge("schema=my schemas/order.json", b'[1, "2"]')
+    [warning] = load("t { schema=my schemas/order.json }").warnings
+    assert "in count.json, 'maximun'" in warning
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("absent.json", "absent.json: No such file"),
+        ("broken.json", "broken.json:1:2: not JSON"),
+        ("wrong.json", r"here or in wrong\.json"),
+        ("file://localhost/s.json", "is never fetched"),
+    ],
+)
+def test_bad_reference_stops_loading(reference, message):
+    Path("broken.json").write_text("{")
+    Path("wrong.json").write_text('{"type": "objet"}')
+    with pytest.raises(ConfigError, match=message):
+        judge_by_schema({"$ref": reference}, b"1")
