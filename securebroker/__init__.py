@@ -15,6 +15,7 @@ from .errors import (
     StoreError,
     Timeout,
 )
+from .java import from_java, to_java
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,8 @@ __all__ = [
     "Timeout",
     "Will",
     "__version__",
+    "from_java",
+    "to_java",
 ]
 
 if TYPE_CHECKING:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from ..java import JavaValue, from_java
 from ..mqtt.packets import Publish
 
 
@@ -43,13 +44,17 @@ class Message:
         """The payload as JSON. Raises ValueError if it is not."""
         return json.loads(self.payload)
 
+    def java(self) -> JavaValue:
+        """The payload as a serialised Java string or boxed primitive. Raises ValueError if it is not."""
+        return from_java(self.payload)
+
     @property
     def qos(self) -> int:
         return self._packet.qos
 
     @property
     def retain(self) -> bool:
-        """It is a topic's retained message, sent because the subscription was made."""
+        """It is a topic's retained message, sent because the subscription was made; or see `retain_as_published`."""
         return self._packet.retain
 
     @property

@@ -33,7 +33,7 @@ _TYPES: dict[str, tuple[set[type], frozenset[str]]] = {
 
 def parse_path(text: str) -> FieldPath:
     """The steps of `probe.celsius`, `items[0].id` or `rooms["living room"]`."""
-    if "*" in re.sub(_BRACKETS, "", text) or "[]" in text or text.startswith("$."):
+    if re.search(r"\*|\[\]|^\$\.", re.sub(_BRACKETS, "_", text)):
         raise ValueError(f"{quoted(text)} is not a path: it names one field, as in a.b; for every item, use a schema")
     path, at, dotted = [], 0, f".{text}"
     while at < len(dotted):
@@ -44,8 +44,9 @@ def parse_path(text: str) -> FieldPath:
     return tuple(path)
 
 
-def write_path(path: Sequence[str]) -> str:
-    return "".join(f".{step}" if re.fullmatch(_KEY, step) else f'["{step}"]' for step in path).removeprefix(".")
+def write_path(path: Sequence[str], *, after_a_name: bool = False) -> str:
+    steps = (f".{step}" if re.fullmatch(_KEY, step) and step != "$" else f'["{step}"]' for step in path)
+    return "".join(steps).removeprefix("" if after_a_name else ".")
 
 
 def find(document: Any, path: FieldPath) -> Any:

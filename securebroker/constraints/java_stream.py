@@ -6,6 +6,7 @@ The grammar is in chapter 6 of the Java Object Serialization Specification.
 import re
 from dataclasses import dataclass, field
 
+from ..java import HEADER
 from ..logs import printable
 from .java_types import BOXED, is_final, supertypes, unwrap_proxy
 from .readers import Unreadable, excerpt
@@ -13,7 +14,6 @@ from .readers import Unreadable, excerpt
 MAX_DEPTH = 100  # objects within objects; a deeper stream is refused
 MAX_STEPS = 200_000  # values and class levels in one stream, about 0.1 s of work; a larger one is refused
 
-_HEADER = b"\xac\xed\x00\x05"
 _FIRST_HANDLE = 0x7E0000
 _NULL, _REFERENCE, _CLASS_DESC, _OBJECT, _STRING, _ARRAY, _CLASS, _BLOCK, _END_BLOCK = range(0x70, 0x79)
 _LONG_BLOCK, _LONG_STRING, _PROXY_CLASS_DESC, _ENUM = 0x7A, 0x7C, 0x7D, 0x7E
@@ -42,7 +42,7 @@ class Instance:
 
 
 def read_java(payload: bytes) -> Instance:
-    if not payload.startswith(_HEADER):
+    if not payload.startswith(HEADER):
         raise Unreadable(f"{excerpt(payload)}, which is not a serialised Java object")
     return _Walker(payload).root()
 
@@ -50,7 +50,7 @@ def read_java(payload: bytes) -> Instance:
 class _Walker:
     def __init__(self, data: bytes) -> None:
         self._data = data
-        self._at = len(_HEADER)
+        self._at = len(HEADER)
         self._steps = 0
         self._handles: list[_Class | str | None] = []
         """What back-references point at: a descriptor, the name of String, or None for any other object."""

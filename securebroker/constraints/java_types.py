@@ -2,17 +2,9 @@
 
 from collections.abc import Iterable
 
-# The type code of the one field, and the serialVersionUID.
-BOXED = {
-    "java.lang.Boolean": ("Z", -3665804199014368530),
-    "java.lang.Byte": ("B", -7183698231559129828),
-    "java.lang.Character": ("C", 3786198910865385080),
-    "java.lang.Double": ("D", -9172774392245257468),
-    "java.lang.Float": ("F", -2671257302660747028),
-    "java.lang.Integer": ("I", 1360826667806852920),
-    "java.lang.Long": ("J", 4290774380558885855),
-    "java.lang.Short": ("S", 7515723908773894738),
-}
+from .. import java
+
+BOXED = {f"java.lang.{name}": (boxed.code, boxed.version) for name, boxed in java.BOXED.items()}
 FINAL_CLASSES = frozenset({*BOXED, "java.lang.String"})
 
 # java.time values are written as a java.time.Ser whose first data byte counts through this list, from 1.

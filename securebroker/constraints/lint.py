@@ -7,7 +7,7 @@ from itertools import combinations
 from ..config.blocks import Block
 from ..config.lists import doubts_about_list
 from ..logs import quoted
-from ..topics import covers, overlap
+from ..topics import covers, intersection
 from .rules import Constraints, Rule, RuleBlock, domain_of, passes
 from .validators import A_RULE
 
@@ -59,7 +59,7 @@ def _about_the_block(block: RuleBlock) -> Iterator[str]:
     for skipped in block.excepts:
         if covers(skipped, block.filter):
             yield f"except={skipped} leaves nothing of {name}, so its rules never apply"
-        elif not overlap(skipped, block.filter):
+        elif not intersection(skipped, block.filter):
             yield f"except={skipped} matches no topic of {name}; write the filter in full, from its first level"
         elif "*" in skipped:
             yield f"except={skipped}: * is no wildcard; the wildcards are + and #"
@@ -73,7 +73,7 @@ def _contradictions(constraints: Constraints) -> Iterator[str]:
         rules = [
             rule
             for block in constraints.blocks_for(topic_filter)
-            if not any(overlap(skipped, topic_filter) for skipped in block.excepts if block.filter != topic_filter)
+            if not any(intersection(skipped, topic_filter) for skipped in block.excepts if block.filter != topic_filter)
             for rule in block.rules
             if not rule.only_warns and not rule.also
         ][:MAX_COMPARED_RULES]

@@ -46,8 +46,10 @@ def json_schema(path: Path) -> Validator:
         doubts.append(f"this format is not checked, {_explain(error).partition('. ')[0]}")
     schemas = list(files.schemas.values())
     describe = _Describer(validator, schemas).describe
-    meaning = frozenset(json.dumps(schema, sort_keys=True) for schema in schemas)
-    return Validator(read_json, validator.is_valid, describe, Domain(JSON), doubts, meaning=meaning)
+    texts = [json.dumps(schema, sort_keys=True) for schema in schemas]
+    return Validator(
+        read_json, validator.is_valid, describe, Domain(JSON), doubts, meaning=(texts[0], frozenset(texts))
+    )
 
 
 class _Files:
