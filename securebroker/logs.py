@@ -31,11 +31,15 @@ class ThrottledLog:
         self._period: asyncio.TimerHandle | None = None
 
     def warning(self, template: str, *values: object) -> None:
+        if self.admits():
+            log.warning(template, *values)
+
+    def admits(self) -> bool:
+        """Counts a warning, and says whether to log it. For those that are costly to word."""
         if self._period is None:
             self._period = asyncio.get_running_loop().call_later(PERIOD_S, self.flush)
         self._count += 1
-        if self._count <= MAX_LINES_PER_PERIOD:
-            log.warning(template, *values)
+        return self._count <= MAX_LINES_PER_PERIOD
 
     def flush(self) -> None:
         """Ends the period, saying how many lines it left out."""

@@ -63,14 +63,16 @@ def covers(wide: str, narrow: str) -> bool:
     return len(wanted) == len(given)
 
 
-def overlap(first: str, second: str) -> bool:
-    """Whether some topic matches both filters. `$` is not special here."""
-    for a, b in zip_longest(first.split("/"), second.split("/")):
+def intersection(first: str, second: str) -> str | None:
+    """The filter for the topics that match both, if there are any. `$` is not special here."""
+    left, right, common = first.split("/"), second.split("/"), list[str]()
+    for a, b in zip_longest(left, right):
         if "#" in (a, b):
-            return True
+            return "/".join(common + (right if a == "#" else left)[len(common) :]) or None
         if a is None or b is None or (a != b and "+" not in (a, b)):
-            return False
-    return True
+            return None
+        common.append(b if a == "+" else a)
+    return "/".join(common)
 
 
 class _Node(Generic[T]):

@@ -4,7 +4,10 @@ import sys
 
 from support.programs import ROOT
 
-LAYERS = "__main__ cli client server core store constraints security config mqtt message topics loops logs errors"
+LAYERS = """
+    __main__ cli workbench client server core store constraints security config mqtt
+    java records message topics loops logs errors
+"""
 RANK = {name: rank for rank, name in enumerate(LAYERS.split())}
 
 

@@ -115,5 +115,8 @@ def test_refusals_neither_flood_nor_forge_the_log(start, connect, caplog):
     wait_until(lambda: len(caplog.records) == MAX_LINES_PER_PERIOD)
     client.disconnect()
     broker.stop()
-    assert caplog.messages[-1] == f"and {100 - MAX_LINES_PER_PERIOD} more messages were refused"
+    assert (
+        caplog.messages[-1]
+        == f"and {100 - MAX_LINES_PER_PERIOD} more messages were refused; 'securebroker dead-letters' lists them"
+    )
     assert all(message.isprintable() for message in caplog.messages)

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from securebroker.topics import TopicTree, covers, filter_problem, matches, topic_problem
+from securebroker.topics import TopicTree, covers, filter_problem, intersection, matches, topic_problem
 
 NAMES = st.sampled_from(["a", "b", "", "$x"])
 TOPICS = st.lists(NAMES, min_size=1, max_size=4).map("/".join)
@@ -81,6 +81,8 @@ def test_removing_keeps_the_rest_and_leaves_no_node_behind(topics):
 
 
 @given(FILTERS, FILTERS)
-def test_filters_overlap_if_some_topic_matches_both(first, second):
-    topics = ("/".join(levels) for depth in range(1, 5) for levels in product(["a", "b", "", "$x"], repeat=depth))
-    assert overlap(first, second) == any(covers(first, topic) and covers(second, topic) for topic in topics)
+def test_intersection_matches_the_topics_that_match_both(first, second):
+    both = intersection(first, second)
+    for depth in range(1, 5):
+        for topic in filter(None, map("/".join, product(["a", "b", "", "$x"], repeat=depth))):
+            assert bool(both and covers(both, topic)) == (covers(first, topic) and covers(second, topic))

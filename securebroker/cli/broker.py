@@ -31,11 +31,9 @@ def command_for(word: str) -> str:
 
 
 def _load(words: list[str]) -> "Service":
-    from ..constraints import load_constraints
     from ..server.service import Service
 
-    settings = load_settings(words)
-    return Service(settings, load_constraints(settings.constraints))
+    return Service(load_settings(words))
 
 
 def serve(words: list[str]) -> None:
@@ -78,7 +76,7 @@ def _listen(context: typer.Context) -> None:
 
 
 def _listener_help(summary: str, *, tls: bool) -> str:
-    rows = [f"  {', '.join(s.names):<22}{s.help}" for s in SWITCHES if tls or s.scope != "tls"]
+    rows = [f"  {', '.join(s.names):<25}{s.help}" for s in SWITCHES if tls or s.scope != "tls"]
     return "\n".join([f"{summary} A lone + starts a further listener.", "", "\b", *rows])
 
 

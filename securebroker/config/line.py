@@ -33,6 +33,12 @@ def _folder(text: str) -> Path:
     return Path(text)
 
 
+def _admin(text: str) -> str:
+    if text == "anonymous":
+        raise ValueError("an administrator needs a certificate, unless the only listener is a loopback TCPListener")
+    return text
+
+
 def _limit(parse: Callable[[str], int]) -> Callable[[str], int | None]:
     def parse_limit(text: str) -> int | None:
         if text.lower() == "unlimited":
@@ -50,6 +56,7 @@ class Switch(NamedTuple):
     field: str
     parse: Callable[[str], object]
     help: str
+    repeats: bool = False
 
 
 SWITCHES = (
@@ -59,6 +66,7 @@ SWITCHES = (
     Switch(("--key",), "tls", "key", Path, "Its key (inside it, or the .key beside it)"),
     Switch(("-t", "--truststore"), "tls", "truststore", Path, "CAs that sign clients (certs/ca.pem)"),
     Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
+    Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
     Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
     Switch(("--max-message",), "limits", "max_message_bytes", _limit(parse_size), "Largest packet (4MiB)"),
     Switch(("--max-connections",), "limits", "max_connections", _limit(parse_count), "Open at once (20000)"),
@@ -76,6 +84,10 @@ SWITCHES = (
         _limit(parse_duration),
         "Longest keep-alive (unlimited)",
     ),
+    Switch(
+        ("--max-dead-letters",), "limits", "max_dead_letters", _limit(parse_count), "Refused messages kept (100000)"
+    ),
+    Switch(("--max-dead-letter-bytes",), "limits", "max_dead_letter_bytes", _limit(parse_size), "Their size (64MiB)"),
 )
 _BY_NAME = {name: switch for switch in SWITCHES for name in switch.names}
 
@@ -153,7 +165,9 @@ def _parse(words: list[str], base: Path) -> Settings:
         for written, switch, value in _switches(arguments):
             if switch.scope == "tls" and not secure:
                 raise ConfigError(f"{written} has no effect on a TCPListener; for TLS, write SSLListener")
-            if switch.field in values[switch.scope]:
+            if switch.repeats:
+                value = (*values[switch.scope].get(switch.field, ()), value)
+            elif switch.field in values[switch.scope]:
                 raise ConfigError(f"{written} is given twice; keep one")
             values[switch.scope][switch.field] = value
         tls = None

@@ -42,6 +42,8 @@ class Limits:
     max_connections: int | None = 20_000
     max_session_expiry_s: int | None = 30 * 86400
     max_keepalive_s: int | None = None
+    max_dead_letters: int | None = 100_000
+    max_dead_letter_bytes: int | None = 64 * 2**20
 
     def __str__(self) -> str:
         limits = (
@@ -49,6 +51,8 @@ class Limits:
             ("connections", self.max_connections, ""),
             ("session expiry", self.max_session_expiry_s, " s"),
             ("keep-alive", self.max_keepalive_s, " s"),
+            ("dead letters", self.max_dead_letters, ""),
+            ("their size", self.max_dead_letter_bytes, " bytes"),
         )
         return ", ".join(f"{name} {f'{value}{unit}' if value else 'unlimited'}" for name, value, unit in limits)
 
@@ -58,6 +62,7 @@ class Settings:
     listeners: list[ListenerSettings]
     constraints: Path = Path("constraints.ini")
     data: Path = Path("data")
+    admins: tuple[str, ...] = ("admin",)
     limits: Limits = Limits()
     base: Path = Path()
     """The folder that relative paths started from."""

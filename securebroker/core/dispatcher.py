@@ -3,13 +3,15 @@
 from collections.abc import Callable, Iterator
 
 from ..constraints import Constraints, Violation, first_violation
-from ..logs import ThrottledLog, quoted
+from ..logs import ThrottledLog, log, quoted
 from ..message import Envelope
-from ..mqtt.reasons import Reason
+from ..mqtt.reasons import Reason, is_failure
+from ..records import Kind
+from .dead_letters import DeadLetters
 from .delivery import Burst
 from .quotas import Quotas
 from .retained import Retained
-from .routes import Route, Routes, Verdict
+from .routes import FOR_THE_BROKER, Route, Routes, Verdict
 from .streams import Streams
 
 ACCEPTED = Verdict(Reason.SUCCESS)
@@ -23,24 +25,37 @@ class Dispatcher:
         constraints: Constraints,
         streams: Streams,
         retained: Retained,
+        dead_letters: DeadLetters,
         quotas: Quotas,
         clock: Callable[[], float],
         last_id: int,
     ) -> None:
         self.last_id = last_id
-        self.refusals = ThrottledLog("messages were refused")
-        self._constraints = constraints
+        self.refused = 0
+        """How many publishes it has refused."""
+        self.on_request: Callable[[Envelope], Verdict] = lambda _: FOR_THE_BROKER
+        """Takes what is published under $CONTROL/."""
+        self._refusals = ThrottledLog("messages were refused; 'securebroker dead-letters' lists them")
+        self._warnings = ThrottledLog("messages were let through by mode=warn")
         self._streams = streams
         self._retained = retained
+        self._dead_letters = dead_letters
         self._clock = clock
         self._routes = Routes(constraints, streams, quotas.max_route_bytes)
 
-    def publish(self, messages: list[Envelope], *, stop_when_full: bool = False) -> list[Verdict]:
+    def enforce(self, constraints: Constraints) -> None:
+        """Judges by these from the next message on."""
+        self._routes.enforce(constraints)
+
+    def publish(
+        self, messages: list[Envelope], *, stop_when_full: bool = False, is_replay: bool = False
+    ) -> list[Verdict]:
         """Judges and passes on messages that one client sent in a row, at one QoS.
 
         QoS 0 messages go out at once. The others go out when the journal's open batch completes, which is
         also when the caller may give the client its verdicts. With `stop_when_full`, a message that finds no
-        room gets the last verdict, so that the rest cannot overtake it.
+        room gets the last verdict, so that the rest cannot overtake it. A replayed dead letter is never taken
+        for a request, nor recorded again if refused.
         """
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
@@ -48,17 +63,16 @@ class Dispatcher:
         run_route = None
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
-            refusal = route.barred
-            if route.rules and not refusal and (violation := first_violation(route.rules, message)):
-                refusal = None if self._clears(message) else self._refusal(violation, message)
-            if not refusal and (message.qos or message.retain):
+            verdict = route.barred
+            if route.rules and not verdict and (violation := first_violation(route.rules, message)):
+                verdict = self._weigh(violation, message)
+            if not verdict and (message.qos or message.retain):
                 message.id = self.last_id = self.last_id + 1
                 if message.retain and not self._retained.update(message):
-                    refusal = _RETAINED_FULL
-            if refusal:
-                self.record_refusal("a message", message, refusal)
-                verdicts.append(refusal)
-                if stop_when_full and refusal.code == Reason.QUOTA_EXCEEDED:
+                    verdict = _RETAINED_FULL
+            if verdict:
+                verdicts.append(verdict if is_replay else self._turn_aside(message, verdict))
+                if stop_when_full and verdicts[-1].code == Reason.QUOTA_EXCEEDED:
                     break
                 continue
             if route is not run_route and (run_route is None or route.streams != run_route.streams):
@@ -79,27 +93,44 @@ class Dispatcher:
             for subscriber, interest in route.audience:
                 subscriber.offer(burst, interest)
 
-    def _refusal(self, violation: Violation, message: Envelope) -> Verdict | None:
-        if violation.rule.only_warns:
-            self.refusals.warning("let through a message to %s: %s", quoted(message.topic), violation.reason)
+    def _weigh(self, violation: Violation, message: Envelope) -> Verdict | None:
+        # An empty retained message is the only way to clear a topic, so rules cannot stand in its way.
+        if message.retain and not message.payload and self._retained.get(message.topic):
             return None
-        return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
+        verdict = Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
+        if not violation.rule.only_warns:
+            return verdict
+        _log(self._warnings, "let through a message", message, verdict)
+        self._dead_letters.add(Kind.WARNED, message, verdict.code, verdict.reason)
+        return None
 
-    def _clears(self, message: Envelope) -> bool:
-        """An empty retained message is the only way to clear a topic, so rules cannot stand in its way."""
-        return message.retain and not message.payload and self._retained.holds(message.topic)
+    def _turn_aside(self, message: Envelope, verdict: Verdict) -> Verdict:
+        """Deals with a message that goes to no subscriber: a request, or one that is refused."""
+        if verdict is FOR_THE_BROKER:
+            verdict = self.on_request(message)
+        if is_failure(verdict.code):
+            self.refused += 1
+            _log(self._refusals, "refused a message", message, verdict)
+            # One that only found no room is still its publisher's to send again.
+            if not (message.qos and verdict.code == Reason.QUOTA_EXCEEDED):
+                self._dead_letters.add(Kind.REFUSED, message, verdict.code, verdict.reason)
+        return verdict
 
-    def foresee(self, will: Envelope) -> Verdict | None:
-        """The refusal that `will` is bound to meet when it is published."""
-        route = self._routes.resolve(will.topic)
-        may_clear = will.retain and not will.payload
-        if not route.barred and not may_clear and (violation := first_violation(route.rules, will)):
-            return None if violation.rule.only_warns else Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
+    def foresee(self, message: Envelope) -> Verdict | None:
+        """The refusal that `message` is bound to meet if it is published under today's rules."""
+        route = self._routes.resolve(message.topic)
+        may_clear = message.retain and not message.payload
+        violation = None if route.barred or may_clear else first_violation(route.rules, message)
+        if violation and not violation.rule.only_warns:
+            return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
         return route.barred
 
-    def record_refusal(self, what: str, message: Envelope, verdict: Verdict) -> None:
-        who = quoted(message.client_id), quoted(message.sender)
-        self.refusals.warning("refused %s to %s from %s (%s): %s", what, quoted(message.topic), *who, verdict.reason)
+    def admit_will(self, will: Envelope) -> Verdict | None:
+        """Judges a will as its client connects. Returns the refusal, if there is one."""
+        if refusal := self.foresee(will):
+            _log(self._refusals, "refused a will", will, refusal)
+            self._dead_letters.add(Kind.WILL, will, refusal.code, refusal.reason)
+        return refusal
 
     def retained_for(self, topic_filter: str, last_id: int) -> Iterator[Envelope | None]:
         """What was retained by `last_id`, still is, and passes today's rules. Anything newer arrives live.
@@ -109,8 +140,18 @@ class Dispatcher:
         for message in self._retained.matching(topic_filter):
             if message is None or message.id > last_id or message.expired(self._clock()):
                 yield None
-            elif refusal := self.foresee(message):
-                self.record_refusal("a retained message", message, refusal)
+            elif refusal := self.foresee(message):  # no dead letter: it stays retained, for when the rules change back
+                _log(self._refusals, "withheld a retained message", message, refusal)
                 yield None
             else:
                 yield message
+
+    def flush_logs(self) -> None:
+        self._refusals.flush()
+        self._warnings.flush()
+
+
+def _log(throttle: ThrottledLog, what: str, message: Envelope, verdict: Verdict) -> None:
+    if throttle.admits():
+        who = quoted(message.client_id), quoted(message.sender)
+        log.warning("%s to %s from %s (%s): %s", what, quoted(message.topic), *who, verdict.reason)

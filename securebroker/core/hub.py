@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from ..constraints import Constraints
 from ..store.interface import Snapshot, Store
+from .dead_letters import DeadLetters
 from .dispatcher import Dispatcher
 from .journal import Journal
 from .quotas import Quotas
@@ -30,19 +31,21 @@ class Hub:
         self.quotas = quotas
         self.journal = Journal(store)
         self._streams = Streams(self.journal, quotas)
-        self._retained = Retained(self.journal, quotas.max_retained_bytes)
-        self._retained.restore(snapshot.retained)
+        self.retained = Retained(self.journal, quotas.max_retained_bytes)
+        self.retained.restore(snapshot.retained)
+        self.dead_letters = DeadLetters(self.journal, quotas)
         self.dispatcher = Dispatcher(
-            constraints, self._streams, self._retained, quotas, clock, snapshot.last_message_id
+            constraints, self._streams, self.retained, self.dead_letters, quotas, clock, snapshot.last_message_id
         )
         self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, clock))
         self.sessions.restore(snapshot)
 
     def tick(self) -> None:
         now = self.clock()
-        self._retained.tick(now)
+        self.retained.tick(now)
         self.sessions.tick(now)
         self._streams.tick()
+        self.dead_letters.tick()
         self.journal.checkpoint()
 
     def stop(self) -> None:
@@ -50,5 +53,5 @@ class Hub:
         self.tick()
         self.sessions.report_all()
         self.sessions.reports.flush()
-        self.dispatcher.refusals.flush()
+        self.dispatcher.flush_logs()
         self.journal.stop()

@@ -47,6 +47,9 @@ class Journal:
         self._included[thing] = None
         self._due.set()
 
+    def includes(self, thing: Saveable) -> bool:
+        return thing in self._included
+
     def defer(self, thing: Saveable) -> None:
         """Has `thing` save itself by the next checkpoint. For progress that a crash may undo without loss."""
         self._deferred[thing] = None
@@ -73,6 +76,12 @@ class Journal:
     def after(self, callback: Callable[[], object]) -> None:
         self._callbacks.append(callback)
         self._due.set()
+
+    async def completed(self) -> None:
+        """Returns when the open batch has."""
+        done = asyncio.Event()
+        self.after(done.set)
+        await done.wait()
 
     def background(self, job: Callable[[Store], Awaitable[None]]) -> None:
         """Runs `job` in its turn, and no batch waits for it. Callers keep to one job of a kind at a time."""

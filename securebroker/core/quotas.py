@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from ..config.settings import Limits
+
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 
@@ -35,3 +37,8 @@ class Quotas:
     """Memory for retained messages. A publish that needs more is refused."""
     max_route_bytes: int = 16 * MIB
     """Memory for resolved topics. The cache is emptied, and fills again."""
+
+    max_dead_letters: int | None = Limits.max_dead_letters
+    """Of each kind. The oldest are dropped, and counted."""
+    max_dead_letter_bytes: int | None = Limits.max_dead_letter_bytes
+    """The same in bytes."""

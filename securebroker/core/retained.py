@@ -24,8 +24,8 @@ class Retained:
         for message in messages:
             self._add(message)
 
-    def holds(self, topic: str) -> bool:
-        return self._tree.get(topic) is not None
+    def get(self, topic: str) -> Envelope | None:
+        return self._tree.get(topic)
 
     def matching(self, topic_filter: str) -> Iterator[Envelope | None]:
         return self._tree.selected_by(topic_filter)

@@ -18,6 +18,9 @@ class Verdict(Struct, frozen=True):
     reason: str = ""
 
 
+FOR_THE_BROKER = Verdict(Reason.NOT_AUTHORIZED, "$CONTROL/ is reserved for the requests of administrators")
+
+
 class Route(Struct):
     barred: Verdict | None
     """Why no client may publish here."""
@@ -36,6 +39,10 @@ class Routes:
         self._bytes = 0
         streams.watch(self._forget)
 
+    def enforce(self, constraints: Constraints) -> None:
+        self._constraints = constraints
+        self._forget("#")
+
     def resolve(self, topic: str) -> Route:
         if route := self.cache.get(topic):
             return route
@@ -45,7 +52,7 @@ class Routes:
             for cursor in stream.readers:
                 interests.setdefault(cursor.subscriber, []).append(cursor.interest)
         audience = [(subscriber, Interest.merge(overlapping)) for subscriber, overlapping in interests.items()]
-        route = Route(_barred(topic), self._constraints.rules_for(topic), streams, audience)
+        route = Route(barred(topic), self._constraints.rules_for(topic), streams, audience)
         if self._bytes > self._max_bytes:
             self._forget("#")
         self._bytes += ROUTE_BYTES + len(topic) + LISTENER_BYTES * len(audience)
@@ -61,12 +68,12 @@ class Routes:
             self.cache.pop(topic_filter, None)
 
 
-def _barred(topic: str) -> Verdict | None:
+def barred(topic: str) -> Verdict | None:
     if problem := topic_problem(topic):
         return Verdict(Reason.TOPIC_NAME_INVALID, f"{quoted(topic)} is not a topic: {problem}")
     root = topic.partition("/")[0]
     if root == "$share":
         return Verdict(Reason.TOPIC_NAME_INVALID, "$share/ is for subscribing; publish to the topic itself")
-    if root in ("$SYS", "$CONTROL"):
-        return Verdict(Reason.NOT_AUTHORIZED, f"{root}/ is reserved for the broker")
-    return None
+    if root == "$SYS":
+        return Verdict(Reason.NOT_AUTHORIZED, "$SYS/ is reserved for the broker")
+    return FOR_THE_BROKER if root == "$CONTROL" else None

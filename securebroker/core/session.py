@@ -9,8 +9,8 @@ from ..logs import quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason, is_failure
 from ..store.interface import Changes, SavedSession, SessionRow, SubscriptionRow
-from ..topics import filter_problem
-from .delivery import Interest, Outlet
+from ..topics import filter_problem, matches
+from .delivery import Burst, Interest, Outlet
 from .dispatcher import ACCEPTED
 from .ledger import Drop, Ledger
 from .outbox import Outbox
@@ -131,6 +131,12 @@ class Session:
         self._replaying.discard(topic_filter)
         self.outbox.replays.pop(topic_filter, None)
         return True
+
+    def whisper(self, message: Envelope) -> None:
+        """Sends the broker's own QoS 0 message to this session alone, if it is connected and subscribes to it."""
+        interests = [cursor.interest for name, cursor in self._cursors.items() if matches(name, message.topic)]
+        if interests and self.outbox.outlet:
+            self.outbox.offer(Burst([message], {}), Interest.merge(interests))
 
     def publish_once(self, packet_id: int, message: Envelope) -> Verdict:
         """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]"""

@@ -35,6 +35,9 @@ class Sessions:
     def __len__(self) -> int:
         return len(self._sessions)
 
+    def find(self, identity: str, client_id: str) -> Session | None:
+        return self._sessions.get((identity, client_id))
+
     def restore(self, snapshot: Snapshot) -> None:
         used = {stream for saved in snapshot.sessions.values() for stream in saved.cursors}
         streams = self._services.streams.restore(snapshot.streams, used)

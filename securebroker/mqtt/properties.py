@@ -148,3 +148,7 @@ def encode_properties(properties: Properties, names: tuple[str, ...] = tuple(_BY
 def encode_forwarded(properties: Properties) -> bytes:
     """The properties of a message that a server passes on unaltered (section 3.3.2.3)."""
     return encode_properties(properties, _FORWARDED)
+
+
+def decode_forwarded(data: bytes) -> Properties:
+    return read_properties(Reader(wire.varint(len(data)) + data), "PUBLISH")

@@ -13,7 +13,6 @@ from typing import Self
 
 from ..config.line import load_settings, split_words
 from ..config.settings import ListenerSettings, Settings
-from ..constraints import load_constraints, parse_constraints
 from ..errors import ConfigError
 from ..logs import log
 from ..loops import new_event_loop
@@ -42,13 +41,9 @@ class Broker:
         if not isinstance(constraints, str | None) or re.fullmatch(r"\S+\.ini", constraints or ""):
             raise ConfigError("constraints must be the text of the rules; for a file, use --constraints in the line")
         settings = load_settings(split_words(config)) if config else Settings([ListenerSettings(port=0)])
-        if config and constraints is None:
-            rules = load_constraints(settings.constraints)
-        else:
-            rules = parse_constraints(constraints or "", "<constraints>", settings.base)
         if data is not None:
             settings = replace(settings, data=Path(data).absolute())
-        self._service = Service(settings, rules)
+        self._service = Service(settings, constraints if config else constraints or "")
         self._is_temporary = not config and data is None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None
@@ -112,7 +107,7 @@ class Broker:
                 if self._is_temporary:
                     folder = stack.enter_context(TemporaryDirectory(prefix="securebroker-"))
                     service.settings = replace(service.settings, data=Path(folder))
-                runner.run(service.run(self._stop, lambda: ready.set_result(None)))
+                runner.run(service.run(self._stop, asyncio.Event(), lambda: ready.set_result(None)))
         except BaseException as failure:  # handed to the thread that starts or stops the broker
             if ready.done():
                 log.error("the broker has stopped: %s", failure)

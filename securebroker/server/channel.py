@@ -3,11 +3,13 @@
 import asyncio
 import ssl
 from collections.abc import Callable
+from time import perf_counter
 from typing import Protocol, cast
 
 from ..config.settings import format_address
 from ..logs import ThrottledLog
 from ..security.identity import ANONYMOUS
+from .brake import Brake
 from .tls import TlsFailure, TlsLayer
 
 HANDSHAKE_TIMEOUT_S = 10.0  # a peer that has not finished TLS by then is cut off
@@ -19,7 +21,8 @@ CONGESTED_BYTES = 256 * 1024  # with this much that the kernel has not taken, qu
 class Adapter(Protocol):
     """A wire protocol on a channel."""
 
-    def receive(self, data: bytes) -> None: ...
+    def receive(self, data: bytes) -> bool:
+        """Returns whether it was mostly messages that were refused."""
 
     def drained(self) -> None:
         """The channel is no longer congested."""
@@ -39,6 +42,7 @@ class Doorway:
         self.max_connections = max_connections
         self.adapt = adapt
         self.accepting = True
+        self.brake = Brake()
         self.empty = asyncio.Event()
         self.empty.set()
         self.refusals = ThrottledLog("connections were refused")
@@ -81,10 +85,13 @@ class Channel(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if self._closed:
             return
+        began = perf_counter()
         if tls := self._tls:
             data = self._decrypt(tls, data)
-        if data and self._adapter:
-            self._adapter.receive(data)
+        was_wasted = data and self._adapter and self._adapter.receive(data)
+        if was_wasted and (pause_s := self._doorway.brake.pause_after(began, perf_counter())):
+            self.pause_reading()
+            self._loop.call_later(pause_s, self.resume_reading)
         if tls and tls.ended:
             self.eof_received()
 

@@ -10,8 +10,8 @@ from functools import partial
 from ..config.settings import LOOPBACK, ListenerSettings, format_address
 from ..errors import SecureBrokerError
 from ..logs import log, printable
-from ..security.contexts import doubt_about, server_context
 from .channel import Channel, Doorway
+from .parts import Certificates
 
 ACCEPT_BACKLOG = 4096  # connections that the kernel holds for us, as when a whole fleet returns at once
 
@@ -28,8 +28,9 @@ class Listener:
         self.settings = settings
         self.port = settings.port
         self.host = settings.host or ("0.0.0.0" if settings.tls else LOOPBACK)
-        self._context = server_context(settings.tls) if settings.tls else None
-        self.doubt = doubt_about(self._context, settings.tls.keystore) if self._context and settings.tls else None
+        self.certificates = Certificates(settings.tls) if settings.tls else None
+        self.is_loopback = False
+        """Known once it is open."""
         self._server: asyncio.Server | None = None
 
     def __str__(self) -> str:
@@ -50,17 +51,21 @@ class Listener:
             where = printable(format_address(self.host, self.port))
             raise SecureBrokerError(f"cannot listen on {where}: {cause}{_ADVICE.get(code, '')}") from None
         address, self.port = sock.getsockname()[:2]
-        accept = partial(Channel, doorway, self._context)
+        self.is_loopback = ipaddress.ip_address(address).is_loopback
+        accept = partial(self._accept, doorway)
         self._server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=ACCEPT_BACKLOG)
         log.info("%s", self)
         if not self.settings.tls and self.settings.host is None:
             log.info("only this machine can connect; add --host 0.0.0.0 to let others in")
-        elif not self.settings.tls and not ipaddress.ip_address(address).is_loopback:
+        elif not self.settings.tls and not self.is_loopback:
             log.warning("anyone who can reach port %d may use every topic; an SSLListener keeps them out", self.port)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
+
+    def _accept(self, doorway: Doorway) -> Channel:
+        return Channel(doorway, self.certificates.value if self.certificates else None)
 
     def _bind(self) -> socket.socket:
         if self.settings.tls and self.settings.host is None and socket.has_dualstack_ipv6():

@@ -61,30 +61,31 @@ class MqttAdapter:
 
     # What the channel calls
 
-    def receive(self, data: bytes) -> None:
+    def receive(self, data: bytes) -> bool:
         if self._ended:
-            return
+            return False
         if self._connected:
             self._heard_at = self._loop.time()
-        received = self._decoder.feed(data)
+        received, refused_before = self._decoder.feed(data), self._hub.dispatcher.refused
         try:
             for kind, packets in groupby(received, type):
                 self._handle(kind, list(packets))
                 if self._ended:
-                    return
+                    return False
             if error := self._decoder.error:
                 if not self._connected and data.startswith(_TLS_HELLO):
                     error = ProtocolError("it speaks TLS, and this port is plain TCP")
                 raise error
         except ProtocolError as error:
             self._fail(error.code, str(error))
-            return
+            return False
         journal = self._hub.journal
         if journal.owes(self._channel):
             journal.batch_bytes += self._decoder.last_bytes + len(received) * MEMORY_OVERHEAD_BYTES
             if journal.batch_bytes > self._hub.quotas.max_batch_bytes:
                 self._channel.pause_reading()
                 journal.after(self._resume)
+        return 2 * (self._hub.dispatcher.refused - refused_before) > len(received)
 
     def drained(self) -> None:
         if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:

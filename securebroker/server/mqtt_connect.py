@@ -88,9 +88,8 @@ def _will(connect: Connect, identity: str, client_id: str, hub: Hub) -> WillRow 
     properties = will.properties
     message = Envelope(will.topic, will.payload, will.qos, will.retain, identity, client_id, hub.clock())
     message.properties, message.lifetime = encode_forwarded(properties), properties.message_expiry
-    if (refusal := hub.dispatcher.foresee(message)) is None:
+    if (refusal := hub.dispatcher.admit_will(message)) is None:
         return WillRow(message, properties.will_delay or 0)
     if connect.version == V5:
         raise Rejected(f"the will is refused: {refusal.reason}", refusal.code)
-    hub.dispatcher.record_refusal("a will", message, refusal)
     return None

@@ -19,13 +19,15 @@ def serve_until_signalled(service: Service) -> None:
 
 
 async def _serve(service: Service) -> None:
-    loop, stop = asyncio.get_running_loop(), asyncio.Event()
+    loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         if sys.platform == "win32":
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
         else:
             loop.add_signal_handler(number, stop.set)
-    await service.run(stop)
+    if sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, hang_up.set)
+    await service.run(stop, hang_up)
 
 
 def _allow_open_files(max_connections: int | None) -> None:

@@ -1,6 +1,6 @@
 """The operations that the core asks of a store, and the rows that pass between them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from ..message import Envelope
 
 CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
+LETTER_BYTES = 64  # what a dead letter takes on disk beyond its texts
 
 
 class SessionRow(Struct):
@@ -60,6 +61,49 @@ class Chunk(Struct):
     messages: list[Envelope]
 
 
+class Letter(Struct, array_like=True, gc=False):
+    """A dead letter. The store writes these fields in this order: add new ones at the end, with a default."""
+
+    kind: str
+    message: Envelope
+    code: int
+    reason: str
+    payload_bytes: int
+    """More than the message has, if its payload was cut."""
+    id: int = 0
+    """Given by the store, and rising."""
+
+    @property
+    def size(self) -> int:
+        """What it counts for against a limit in bytes."""
+        message = self.message
+        texts = len(message.topic) + len(message.sender) + len(message.client_id) + len(self.reason)
+        return LETTER_BYTES + texts + len(message.payload) + len(message.properties)
+
+
+class LetterChanges(Struct):
+    added: list[Letter]
+    removed: list[int]
+    dropped: Mapping[str, int]
+    """By kind, how many there was no room for on the way to the store."""
+    max_count: int | None
+    max_bytes: int | None
+    """For each kind. The oldest beyond either are dropped, and counted."""
+
+
+class LetterTotals(Struct):
+    count: int
+    bytes: int
+    dropped: int
+
+
+class LetterPage(Struct):
+    letters: list[Letter]
+    newest: int
+    """The id of the newest letter in the store."""
+    totals: dict[str, LetterTotals]
+
+
 class Changes(Struct):
     """One transaction. A value of None deletes; a session or a stream takes with it all that it owns.
 
@@ -84,6 +128,7 @@ class Changes(Struct):
     chunks: list[Chunk] = field(default_factory=list)
     trims: dict[int, int] = field(default_factory=dict)
     """By stream, the position below which nothing is needed any more."""
+    letters: LetterChanges | None = None
 
 
 class SavedSession(Struct):
@@ -128,5 +173,11 @@ class Store(Protocol):
 
     async def find_offset(self, stream: int, offset: int) -> int | None:
         """The position of the first stored message that begins at or after `offset`, in bytes."""
+
+    async def read_retained(self, after: str) -> list[Envelope]:
+        """A page of the retained messages whose topics sort after `after`, in that order."""
+
+    async def read_letters(self, after: int, before: int, newest_first: bool) -> LetterPage:
+        """A page of the dead letters between two ids, from one end."""
 
     async def close(self) -> None: ...

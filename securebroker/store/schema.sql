@@ -100,3 +100,31 @@ CREATE TABLE retained (
     topic   TEXT PRIMARY KEY,
     message BLOB NOT NULL
 );
+
+-- An id is never used twice, so that a reader can go on from the last that it saw.
+CREATE TABLE dead_letter (
+    id     INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind   TEXT NOT NULL,
+    size   INTEGER NOT NULL,
+    letter BLOB NOT NULL -- a MessagePack array of the fields of Letter
+);
+
+CREATE INDEX dead_letter_by_kind ON dead_letter (kind, id, size);
+
+CREATE TABLE dead_letter_total (
+    kind    TEXT PRIMARY KEY,
+    count   INTEGER NOT NULL,
+    bytes   INTEGER NOT NULL,
+    dropped INTEGER NOT NULL
+) WITHOUT ROWID;
+
+CREATE TRIGGER dead_letter_counts_in AFTER INSERT ON dead_letter
+BEGIN
+    INSERT INTO dead_letter_total VALUES (new.kind, 1, new.size, 0)
+    ON CONFLICT (kind) DO UPDATE SET count = count + 1, bytes = bytes + new.size;
+END;
+
+CREATE TRIGGER dead_letter_counts_out AFTER DELETE ON dead_letter
+BEGIN
+    UPDATE dead_letter_total SET count = count - 1, bytes = bytes - old.size WHERE kind = old.kind;
+END;

@@ -14,8 +14,8 @@ import msgspec
 
 from ..errors import StoreError
 from ..message import Envelope
-from . import tables
-from .interface import Changes, Snapshot
+from . import letters, tables
+from .interface import Changes, LetterPage, Snapshot
 
 T = TypeVar("T")
 
@@ -53,6 +53,12 @@ class SqliteStore:
 
     async def find_offset(self, stream: int, offset: int) -> int | None:
         return await self._run("read", tables.find_offset, self._db, stream, offset)
+
+    async def read_retained(self, after: str) -> list[Envelope]:
+        return await self._run("read", tables.read_retained, self._db, after)
+
+    async def read_letters(self, after: int, before: int, newest_first: bool) -> LetterPage:
+        return await self._run("read", letters.read_page, self._db, after, before, newest_first)
 
     async def close(self) -> None:
         try:

@@ -1,13 +1,13 @@
 """The SQL that writes changes to the tables of `schema.sql` and reads them back. Every call here blocks."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from itertools import chain
+from collections.abc import Callable, Collection, Mapping
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
 from msgspec import msgpack, structs
 
 from ..message import Envelope, sizes
+from . import letters
 from .interface import (
     CHUNK_BYTES,
     Changes,
@@ -20,12 +20,9 @@ from .interface import (
     SubscriptionRow,
     WillRow,
 )
+from .statements import Row, batches, delete, insert, take_page
 
 T = TypeVar("T")
-Row = tuple[Any, ...]
-
-MAX_VALUES = 999  # in one statement; the lowest limit that SQLite is built with
-MAX_STATEMENT_BYTES = 2**18  # SQLite copies a statement's blobs, and a cached statement keeps its last ones
 
 _CHUNKS = "SELECT stop, stop_offset, messages, data FROM chunk LEFT JOIN payload ON payload.id = chunk.payload"
 
@@ -37,9 +34,9 @@ _unpack_messages = msgpack.Decoder(list[Envelope]).decode
 def write(db: Connection, changes: Changes) -> None:
     """Applies `changes` inside the caller's transaction."""
     large = {last.id: last.payload for chunk in changes.chunks if _is_large(last := chunk.messages[-1])}
-    _insert(db, "payload", large.items())
-    _insert(db, "chunk", map(_chunk_columns, changes.chunks))
-    _insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
+    insert(db, "payload", large.items())
+    insert(db, "chunk", map(_chunk_columns, changes.chunks))
+    insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
     _apply(db, "stream", "id", changes.streams, lambda topic_filter: (topic_filter,))
     _apply(db, "session", "id", changes.sessions, _session_columns)
     _apply(db, "subscription", "session filter", changes.subscriptions, _subscription_columns)
@@ -48,10 +45,12 @@ def write(db: Connection, changes: Changes) -> None:
     _apply(db, "receipt", "session packet_id", changes.receipts, lambda _: ())
     _apply(db, "will", "session", changes.wills, lambda will: (will.delay_s, _pack(will.message)))
     _apply(db, "retained", "topic", changes.retained, lambda message: (_pack(message),))
+    if changes.letters:
+        letters.write(db, changes.letters)
     for table in ("subscription", "cursor", "flight", "receipt"):
-        _delete(db, table, ["session"], _deleted(changes.sessions))
-    _delete(db, "chunk", ["stream"], _deleted(changes.streams))
-    for values, parameters in _batches(changes.trims.items()):
+        delete(db, table, ["session"], _deleted(changes.sessions))
+    delete(db, "chunk", ["stream"], _deleted(changes.streams))
+    for values, parameters in batches(changes.trims.items()):
         db.execute(
             f"DELETE FROM chunk WHERE rowid IN (SELECT chunk.rowid FROM ({values}) "
             "CROSS JOIN chunk ON stream = column1 AND stop <= column2)",
@@ -91,8 +90,8 @@ def _flight_columns(row: FlightRow) -> Row:
 
 def _apply(db: Connection, table: str, key: str, changes: Mapping[Any, T | None], columns: Callable[[T], Row]) -> None:
     if changes:
-        _insert(db, table, (_row(k) + columns(value) for k, value in changes.items() if value is not None))
-        _delete(db, table, key.split(), _deleted(changes))
+        insert(db, table, (_row(k) + columns(value) for k, value in changes.items() if value is not None))
+        delete(db, table, key.split(), _deleted(changes))
 
 
 def _row(key: object) -> Row:
@@ -101,39 +100,6 @@ def _row(key: object) -> Row:
 
 def _deleted(changes: Mapping[Any, object]) -> list[Row]:
     return [_row(key) for key, value in changes.items() if value is None]
-
-
-def _insert(db: Connection, table: str, rows: Iterable[Row]) -> None:
-    for values, parameters in _batches(rows):
-        db.execute(f"INSERT OR REPLACE INTO {table} {values}", parameters)
-
-
-def _delete(db: Connection, table: str, key: list[str], rows: Iterable[Row]) -> None:
-    for values, parameters in _batches(rows):
-        # Without the SELECT, SQLite scans the table instead of using its index.
-        db.execute(f"DELETE FROM {table} WHERE ({', '.join(key)}) IN (SELECT * FROM ({values}))", parameters)
-
-
-def _batches(rows: Iterable[Row]) -> Iterator[tuple[str, list[Any]]]:
-    """VALUES clauses with their parameters.
-
-    `executemany` gives up the interpreter lock for every row, and waits for the busy event loop each time.
-    """
-    batch: list[Row] = []
-    size = 0
-    for row in rows:
-        batch.append(row)
-        size += len(row[-1]) if type(row[-1]) is bytes else 0
-        if size >= MAX_STATEMENT_BYTES or (len(batch) + 1) * len(row) > MAX_VALUES:
-            yield _values(batch)
-            batch, size = [], 0
-    if batch:
-        yield _values(batch)
-
-
-def _values(rows: list[Row]) -> tuple[str, list[Any]]:
-    placeholder = f"({','.join('?' * len(rows[0]))})"
-    return "VALUES " + ",".join([placeholder] * len(rows)), list(chain.from_iterable(rows))
 
 
 def read_snapshot(db: Connection) -> Snapshot:
@@ -192,9 +158,14 @@ def read_page(db: Connection, stream: int, position: int, max_bytes: int) -> lis
 def read_messages(db: Connection, ids: Collection[int]) -> dict[int, Envelope]:
     return {
         key: _unpack_message(message)
-        for values, parameters in _batches([(key,) for key in ids])
+        for values, parameters in batches([(key,) for key in ids])
         for key, message in db.execute(f"SELECT * FROM message WHERE id IN ({values})", parameters)
     }
+
+
+def read_retained(db: Connection, after: str) -> list[Envelope]:
+    rows = take_page(db.execute("SELECT message FROM retained WHERE topic > ? ORDER BY topic", (after,)))
+    return [_unpack_message(message) for (message,) in rows]
 
 
 def find_offset(db: Connection, stream: int, offset: int) -> int | None:

@@ -1,0 +1,136 @@
+"""Listing, replaying and purging dead letters. A request covers one page of them, and says where it got to."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct, structs
+
+from ...core.dispatcher import UNHEARD
+from ...core.hub import Hub
+from ...errors import ConfigError
+from ...logs import log, quoted
+from ...message import Envelope
+from ...mqtt.properties import decode_forwarded
+from ...mqtt.reasons import is_failure
+from ...records import Kind, Record, record_of
+from ...store.interface import Letter, Store
+from ...topics import covers, filter_problem
+from .desk import Operation
+
+MAX_ID = 2**63 - 1
+Id = Annotated[int, Meta(ge=0, le=MAX_ID)]
+
+_NOT_REPLAYED = {
+    Kind.WARNED: "it was delivered when it came",
+    Kind.WILL: "it is a will that was never due",
+}
+
+
+class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
+    after: Id = 0
+    before: Id = MAX_ID
+    newest_first: bool = False
+    ids: frozenset[Id] | None = None
+    topic: str = "#"
+    identity: str | None = None
+    reason: str = ""
+    kind: Kind | None = None
+    within_s: Annotated[float, Meta(ge=0)] | None = None
+
+    def takes(self, letter: Letter, now: float) -> bool:
+        message = letter.message
+        return (
+            (self.ids is None or letter.id in self.ids)
+            and covers(self.topic, message.topic)
+            and self.identity in (None, message.sender)
+            and self.reason in letter.reason
+            and self.kind in (None, letter.kind)
+            and (self.within_s is None or now - message.received <= self.within_s)
+        )
+
+
+class Replay(Selection):
+    dry_run: bool = False
+
+
+class LetterOperations:
+    def __init__(self, hub: Hub, store: Store) -> None:
+        self._hub = hub
+        self._store = store
+        self.table = {
+            "dead-letters/list": Operation(Selection, self._list),
+            "dead-letters/replay": Operation(Replay, self._replay),
+            "dead-letters/purge": Operation(Selection, self._purge),
+        }
+
+    async def _select(self, selection: Selection) -> tuple[list[Letter], dict[str, Any]]:
+        if problem := filter_problem(selection.topic):
+            raise ConfigError(f"{quoted(selection.topic)} is not a topic filter: {problem}")
+        if not self._hub.dead_letters.is_saved:
+            self._hub.dead_letters.save_now()
+            await self._hub.journal.completed()
+        page = await self._store.read_letters(selection.after, selection.before, selection.newest_first)
+        now = self._hub.clock()
+        place = {"reached": page.letters[-1].id if page.letters else None, "newest": page.newest, "totals": page.totals}
+        return [letter for letter in page.letters if selection.takes(letter, now)], place
+
+    async def _list(self, selection: Selection, _: str) -> dict[str, Any]:
+        letters, place = await self._select(selection)
+        return {"letters": [_record(letter) for letter in letters], **place}
+
+    async def _purge(self, selection: Selection, admin: str) -> dict[str, Any]:
+        letters, place = await self._select(selection)
+        self._remove([letter.id for letter in letters], admin, "purged")
+        return {"purged": len(letters), **place}
+
+    async def _replay(self, replay: Replay, admin: str) -> dict[str, Any]:
+        """A letter goes in the transaction that stores its message, so a crash neither loses nor repeats it."""
+        letters, place = await self._select(replay)
+        dispatcher, now = self._hub.dispatcher, self._hub.clock()
+        replayed, kept, unheard = [], [], 0
+        for letter in letters:
+            if not (obstacle := _obstacle(letter, now)):
+                message = self._revived(letter.message)
+                verdict = (
+                    dispatcher.foresee(message) if replay.dry_run else dispatcher.publish([message], is_replay=True)[0]
+                )
+                unheard += verdict is UNHEARD and not message.retain
+                obstacle = verdict.reason if verdict and is_failure(verdict.code) else None
+            if obstacle:
+                kept.append({"id": letter.id, "topic": letter.message.topic, "reason": obstacle})
+            else:
+                replayed.append(letter.id)
+        if not replay.dry_run:
+            self._remove(replayed, admin, "replayed")
+        return {"replayed": len(replayed), "unheard": unheard, "kept": kept, **place}
+
+    def _revived(self, message: Envelope) -> Envelope:
+        # At QoS 0, a replay of thousands would outrun its subscribers and be dropped.
+        held = self._hub.retained.get(message.topic)
+        is_outdated = held is not None and held.received > message.received
+        return structs.replace(message, qos=message.qos or 1, retain=message.retain and not is_outdated)
+
+    def _remove(self, ids: list[int], admin: str, verb: str) -> None:
+        if ids:
+            self._hub.dead_letters.remove(ids)
+            log.info("%s %s dead letters: %d", quoted(admin), verb, len(ids))
+
+
+def _obstacle(letter: Letter, now: float) -> str | None:
+    if letter.payload_bytes > len(letter.message.payload):
+        return "only the start of its payload was kept"
+    return _NOT_REPLAYED.get(Kind(letter.kind), "it has expired" if letter.message.expired(now) else None)
+
+
+def _record(letter: Letter) -> Record:
+    message = letter.message
+    return {
+        "id": letter.id,
+        "kind": letter.kind,
+        "identity": message.sender,
+        "client_id": message.client_id,
+        **record_of(message.received, message.topic, message.payload, message.qos, message.retain),
+        "payload_bytes": letter.payload_bytes,
+        "properties": dict(decode_forwarded(message.properties).user),
+        "code": letter.code,
+        "reason": letter.reason,
+    }

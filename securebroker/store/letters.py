@@ -1,0 +1,50 @@
+"""The SQL for dead letters. Every call here blocks."""
+
+from collections import Counter
+from sqlite3 import Connection
+
+from msgspec import msgpack
+
+from .interface import Letter, LetterChanges, LetterPage, LetterTotals
+from .statements import delete, insert, take_page
+
+_unpack = msgpack.Decoder(Letter).decode
+
+# The oldest letters of one kind that add up to a count and to a size end with this one.
+_LAST_OF_THE_EXCESS = """
+    SELECT id, count FROM (
+        SELECT id, count(*) OVER oldest AS count, sum(size) OVER oldest AS size
+        FROM dead_letter WHERE kind = ? WINDOW oldest AS (ORDER BY id ROWS UNBOUNDED PRECEDING)
+    ) WHERE count >= ? AND size >= ? LIMIT 1
+"""
+_COUNT_DROPPED = """
+    INSERT INTO dead_letter_total VALUES (?, 0, 0, ?)
+    ON CONFLICT (kind) DO UPDATE SET dropped = dropped + excluded.dropped
+"""
+
+
+def write(db: Connection, changes: LetterChanges) -> None:
+    insert(db, "dead_letter", ((None, letter.kind, letter.size, msgpack.encode(letter)) for letter in changes.added))
+    delete(db, "dead_letter", ["id"], ((key,) for key in changes.removed))
+    dropped = Counter(changes.dropped)
+    for kind, totals in _totals(db).items():
+        excess = totals.count - (changes.max_count or totals.count), totals.bytes - (changes.max_bytes or totals.bytes)
+        if max(excess) > 0:
+            [(last, count)] = db.execute(_LAST_OF_THE_EXCESS, (kind, *excess))
+            db.execute("DELETE FROM dead_letter WHERE kind = ? AND id <= ?", (kind, last))
+            dropped[kind] += count
+    db.executemany(_COUNT_DROPPED, dropped.items())
+
+
+def read_page(db: Connection, after: int, before: int, newest_first: bool) -> LetterPage:
+    query = f"SELECT id, letter FROM dead_letter WHERE id > ? AND id < ? ORDER BY id {'DESC' if newest_first else ''}"
+    letters = []
+    for key, packed in take_page(db.execute(query, (after, before))):
+        letters.append(letter := _unpack(packed))
+        letter.id = key
+    [(newest,)] = db.execute("SELECT coalesce(max(id), 0) FROM dead_letter")
+    return LetterPage(letters, newest, _totals(db))
+
+
+def _totals(db: Connection) -> dict[str, LetterTotals]:
+    return {kind: LetterTotals(*numbers) for kind, *numbers in db.execute("SELECT * FROM dead_letter_total")}

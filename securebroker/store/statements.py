@@ -1,0 +1,56 @@
+"""Many rows in few statements, and few rows of many."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from sqlite3 import Connection, Cursor
+from typing import Any
+
+Row = tuple[Any, ...]
+
+MAX_VALUES = 999  # in one statement; the lowest limit that SQLite is built with
+MAX_STATEMENT_BYTES = 2**18  # SQLite copies a statement's blobs, and a cached statement keeps its last ones
+PAGE_ROWS, PAGE_BYTES = 500, 2**19  # a page of a listing ends with the row that reaches either
+
+
+def insert(db: Connection, table: str, rows: Iterable[Row]) -> None:
+    for values, parameters in batches(rows):
+        db.execute(f"INSERT OR REPLACE INTO {table} {values}", parameters)
+
+
+def delete(db: Connection, table: str, key: list[str], rows: Iterable[Row]) -> None:
+    for values, parameters in batches(rows):
+        # Without the SELECT, SQLite scans the table instead of using its index.
+        db.execute(f"DELETE FROM {table} WHERE ({', '.join(key)}) IN (SELECT * FROM ({values}))", parameters)
+
+
+def batches(rows: Iterable[Row]) -> Iterator[tuple[str, list[Any]]]:
+    """VALUES clauses with their parameters.
+
+    `executemany` gives up the interpreter lock for every row, and waits for the busy event loop each time.
+    """
+    batch: list[Row] = []
+    size = 0
+    for row in rows:
+        batch.append(row)
+        size += len(row[-1]) if type(row[-1]) is bytes else 0
+        if size >= MAX_STATEMENT_BYTES or (len(batch) + 1) * len(row) > MAX_VALUES:
+            yield _values(batch)
+            batch, size = [], 0
+    if batch:
+        yield _values(batch)
+
+
+def _values(rows: list[Row]) -> tuple[str, list[Any]]:
+    placeholder = f"({','.join('?' * len(rows[0]))})"
+    return "VALUES " + ",".join([placeholder] * len(rows)), list(chain.from_iterable(rows))
+
+
+def take_page(cursor: Cursor) -> list[Row]:
+    """The first rows of a query whose last column is a blob."""
+    rows, size = [], 0
+    for row in islice(cursor, PAGE_ROWS):
+        rows.append(row)
+        if (size := size + len(row[-1])) >= PAGE_BYTES:
+            break
+    cursor.close()
+    return rows
