@@ -1,14 +1,16 @@
 import os
+import subprocess
 import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import pytest
 from hypothesis import settings
-from support.programs import BrokerProcess, keep_to_loopback, run
+from support.programs import SECUREBROKER, BrokerProcess, keep_to_loopback, run
 from support.raw import Raw
 
-from securebroker import Broker
-from securebroker.core.quotas import Quotas
+from securebroker import Broker, Client
+from securebroker.client.admin import Administrator
 from securebroker.mqtt.packets import V5, V311
 from securebroker.security.authority import Authority
 from securebroker.store import sqlite
@@ -57,7 +59,7 @@ def start(tmp_path, cleanup):
 
     def start(constraints="", switches="", line="TCPListener -p 0", **quotas):
         broker = Broker(f"{line} {switches}", constraints=constraints, data=tmp_path / "data")
-        broker._service._quotas = Quotas(**quotas)
+        broker._service._quotas = replace(broker._service._quotas, **quotas)
         return cleanup.enter_context(broker)
 
     return start
@@ -111,6 +113,38 @@ def site(tmp_path, launch):
     assert run("init", cwd=tmp_path).returncode == 0
     keep_to_loopback(tmp_path)
     return launch("file", "broker.ini")
+
+
+@pytest.fixture
+def cli(tmp_path):
+    return lambda *arguments, **options: run(*arguments, cwd=tmp_path, **options)
+
+
+@pytest.fixture
+def spawn(cleanup):
+    def spawn(*command):
+        process = subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+        cleanup.enter_context(process)
+        cleanup.callback(process.kill)
+        return process
+
+    return spawn
+
+
+@pytest.fixture
+def sub(spawn):
+    def sub(*arguments):
+        process = spawn(*SECUREBROKER, "sub", *arguments)
+        assert process.stderr.readline().startswith("subscribed to")
+        return process
+
+    return sub
+
+
+@pytest.fixture
+def admin_of(cleanup):
+    """Connects an administrator to a broker on plain loopback."""
+    return lambda broker: Administrator(cleanup.enter_context(Client(broker.url)))
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import paho.mqtt.client as paho
 import pytest
-from support.programs import ROOT, SECUREBROKER, need, run
+from support.programs import ROOT, SECUREBROKER, need
 from support.waiting import PATIENCE_S
 
 from securebroker import __version__
@@ -25,32 +25,6 @@ MOSQUITTO_TLS = [
     "--key",
     "certs/client.key",
 ]
-
-
-@pytest.fixture
-def cli(tmp_path):
-    return lambda *arguments, **options: run(*arguments, cwd=tmp_path, **options)
-
-
-@pytest.fixture
-def spawn(cleanup):
-    def spawn(*command):
-        process = subprocess.Popen([*map(str, command)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
-        cleanup.enter_context(process)
-        cleanup.callback(process.kill)
-        return process
-
-    return spawn
-
-
-@pytest.fixture
-def sub(spawn):
-    def sub(*arguments):
-        process = spawn(*SECUREBROKER, "sub", *arguments)
-        assert process.stderr.readline().startswith("subscribed to")
-        return process
-
-    return sub
 
 
 @pytest.mark.parametrize("protocol", [paho.MQTTv311, paho.MQTTv5])

@@ -1,11 +1,14 @@
 """Constraints hold on every way in."""
 
+from itertools import product
 from pathlib import Path
 
 import pytest
+from support.waiting import wait_until
 
+from securebroker import Client, Rejected
 from securebroker.mqtt import packets as mqtt
-from securebroker.mqtt.packets import V311
+from securebroker.mqtt.packets import V5, V311
 
 RULES = "t\n{\n    max=125\n}"
 REASON = "<constraints>:3 t: max=125, got 300"
@@ -55,6 +58,58 @@ def test_invalid_message_reaches_nobody_and_is_recorded(broker, connect, subscri
     subscriber.subscribe("t")
     subscriber.assert_quiet()
     assert f"refused a message to 't' from 'p' ('anonymous'): {REASON}" in caplog.text
+
+
+def test_same_payload_is_refused_on_every_way_in(clock, start, connect, dial, admin_of, cli):
+    rules = "t {\nfield.temp=float\n}"
+    reason = """<constraints>:2 t: field.temp=float, got "hot" at 'temp'; payload: '{"temp":"hot"}'"""
+    bad = b'{"temp":"hot"}'
+    lax = start()
+    connect(lax).publish("t", bad, retain=True)
+    delayed = mqtt.Will("t", bad, 1, properties=mqtt.Properties(will_delay=10))
+    connect(lax, "will that falls due", durable=True, will=delayed).vanish()
+    lax.stop()
+
+    broker = start(rules)
+    subscriber = connect(broker)
+    subscriber.subscribe("#")  # which would bring the retained one
+    for version, qos, retain in product((V311, V5), (0, 1, 2), (False, True)):
+        publisher = connect(broker, "publish", version)
+        publisher.publish("t", bad, qos, retain)
+        publisher.assert_quiet()
+    for version in (V311, V5):
+        dial(broker, version).connect("will", will=mqtt.Will("t", bad, 1)).vanish()
+    with Client(broker.url, session="sdk") as client, pytest.raises(Rejected):
+        client.publish("t", bad)
+    assert cli("pub", "--url", broker.url, "t", bad.decode()).stderr == f"refused: {reason}\n"
+    clock.advance(20)
+    admin = admin_of(broker)
+    wait_until(lambda: len(admin.ask("dead-letters/list")["letters"]) == 12 + 2 + 1 + 1 + 1)
+    assert {letter["reason"] for letter in admin.ask("dead-letters/list")["letters"]} == {reason}
+    assert admin.ask("dead-letters/replay")["replayed"] == 0
+    subscriber.assert_quiet()
+
+
+def test_schema_refusal_reaches_the_sdk_with_its_field_and_nothing_is_delivered_or_retained(start, connect):
+    Path("s.json").write_text('{"type": "object", "properties": {"temp": {"type": "number"}}}')
+    broker = start("t { schema=s.json }")
+    subscriber = connect(broker)
+    subscriber.subscribe("t")
+    with Client(broker.url) as client, pytest.raises(Rejected, match=r":1 t: schema=s\.json, .* '/temp'") as refusal:
+        client.publish("t", {"temp": "hot"}, retain=True)
+    assert refusal.value.code == 0x99
+    subscriber.subscribe("t")
+    subscriber.assert_quiet()
+
+
+def test_rule_that_only_warns_lets_messages_wills_and_retained_ones_through(start, connect, caplog):
+    broker = start("t {\nmode=warn\nmax=125\n}")
+    publisher, subscriber = connect(broker, "p", will=mqtt.Will("t", b"400", 1)), connect(broker)
+    publisher.publish("t", b"300", retain=True)
+    subscriber.subscribe("t")
+    publisher.vanish()
+    assert subscriber.payloads(2) == [b"300", b"400"]
+    assert f"let through a message to 't' from 'p' ('anonymous'): {REASON}" in caplog.text
 
 
 def test_alias_is_no_way_around(broker, connect):

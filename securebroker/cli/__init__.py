@@ -12,11 +12,14 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import broker, certs, messages
+from . import admin, broker, certs, constraints, letters, messages
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
 app.add_typer(messages.app)
+app.add_typer(admin.app)
+app.add_typer(letters.app)
+app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")
 
 
@@ -33,6 +36,7 @@ def root(
       securebroker                          run the broker of ./broker.ini
       securebroker sub 'sensors/#'          print what is published
       securebroker pub sensors/7/temp 21.5
+      securebroker dead-letters             list what was refused
 
     Exit codes: 0 done, 1 refused or failed, 2 bad usage or configuration.
     """

@@ -1,125 +1,108 @@
 """Commands that publish and subscribe."""
 
-import os
+import math
 import re
-import signal
-import sys
-from contextlib import suppress
+import time
 from itertools import islice
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ..errors import SecureBrokerError
-from ..logs import printable, quoted
+from .. import java
+from ..logs import quoted
+from ..records import Record, record_of
+from .options import AsJson, Connection, Encoding, with_groups
+from .output import remark, say, say_json, until_interrupted
 
 if TYPE_CHECKING:
-    from ..client import Client, Message
+    from ..client import Message
 
 app = typer.Typer()
 
-Url = Annotated[str | None, typer.Option(envvar="SECUREBROKER_URL", help="mqtts://HOST:PORT; else ./broker.ini's.")]
-Ca = Annotated[Path | None, typer.Option(envvar="SECUREBROKER_CA", help="CA that signed the broker's certificate.")]
-Cert = Annotated[Path | None, typer.Option(envvar="SECUREBROKER_CERT", help="This client's certificate.")]
-Key = Annotated[Path | None, typer.Option(envvar="SECUREBROKER_KEY", help="Its key, if not in or beside it.")]
-As = Annotated[str | None, typer.Option("--as", metavar="NAME", help="Use certs/NAME.pem, not certs/client.pem.")]
 Qos = Annotated[int, typer.Option("--qos", "-q", min=0, max=2, help="At most, at least or exactly once.")]
 
 _NEGATIVE_NUMBER = re.compile(r"-\.?[0-9].*")
 
 
-def _client(
-    url: str | None,
-    ca: Path | None,
-    cert: Path | None,
-    key: Path | None,
-    name: str | None,
-    session: str | None = None,
-    fresh: bool = False,
-) -> "Client":
-    from ..client import Client
-    from ..client.discovery import Access, discover
-
-    found = discover(Access(url, ca, cert, key), name)
-    assert found.url is not None
-    return Client(found.url, ca=found.ca, cert=found.cert, key=found.key, session=session, fresh=fresh)
-
-
 def shield_numbers(words: list[str]) -> list[str]:
     """Moves a negative number behind `--`, so that `pub sensors/7/temp -5` publishes it."""
     numbers = [word for word in words if _NEGATIVE_NUMBER.fullmatch(word)]
-    if words[:1] != ["pub"] or len(numbers) != 1 or "--" in words:
+    takes_a_payload = words[:1] == ["pub"] or words[:2] == ["constraints", "test"]
+    if not takes_a_payload or len(numbers) != 1 or "--" in words:
         return words
     return [*(word for word in words if word not in numbers), "--", *numbers]
 
 
 @app.command("pub")
+@with_groups
 def pub(
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Else all of standard input.")] = None,
     qos: Qos = 1,
     retain: Annotated[bool, typer.Option("--retain", "-r", help="Keep it for later subscribers.")] = False,
-    url: Url = None,
-    ca: Ca = None,
-    cert: Cert = None,
-    key: Key = None,
-    name: As = None,
+    *,
+    encoding: Encoding,
+    connection: Connection,
 ) -> None:
     """Publish one message. If the broker refuses it, print why and exit 1.
 
     \b
       securebroker pub sensors/7/temp 21.5
       securebroker pub --retain --as pump-7 devices/7/status '{"on": true}'
+      securebroker pub legacy/names --java String hello
     """
-    client = _client(url, ca, cert, key, name)
-    payload = _piped_input() if message is None else os.fsencode(message)
+    client = connection.client()
+    payload = encoding.payload(message)
     with client:
         client.publish(topic, payload, qos=qos, retain=retain)
 
 
-def _piped_input() -> bytes:
-    from ..client.arguments import MAX_PAYLOAD_BYTES
-
-    return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
-
-
 @app.command("sub")
+@with_groups
 def sub(
     topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Have messages kept while away.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="First discard all that the session holds.")] = False,
     count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Exit after this many.")] = None,
     qos: Qos = 1,
-    url: Url = None,
-    ca: Ca = None,
-    cert: Cert = None,
-    key: Key = None,
-    name: As = None,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
 ) -> None:
     """Print the topic and payload of each message, one a line, until Ctrl-C.
+
+    A serialised Java string or boxed primitive is printed as its value.
 
     \b
       securebroker sub 'sensors/#'
       securebroker sub 'sensors/#' --session display --count 10
+      securebroker sub '#' --json > capture.jsonl
     """
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt), _client(url, ca, cert, key, name, session, fresh) as client:
-        messages = client.subscribe(topic_filter, qos=qos)
+    with until_interrupted(), connection.client(session=session, fresh=fresh) as client:
+        messages = client.subscribe(topic_filter, qos=qos, retain_as_published=as_json)
         if "*" in topic_filter:
-            print("warning: * is an ordinary character; the wildcards are + and #", file=sys.stderr)
-        print(f"subscribed to {quoted(topic_filter)}", file=sys.stderr)
+            remark("warning: * is an ordinary character; the wildcards are + and #")
+        remark(f"subscribed to {quoted(topic_filter)}")
         for message in islice(messages, count):
-            try:
-                print(_line(message), flush=True)
-            except OSError as error:
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
-                if isinstance(error, BrokenPipeError):  # the reader has all that it wants
-                    return
-                raise SecureBrokerError(f"cannot write the output: {error.strerror}") from None
+            if as_json:
+                say_json(_record(message))
+            else:
+                say(f"{message.topic} {_text(message.payload)}")
             message.ack()
 
 
-def _line(message: "Message") -> str:
-    text = f"{message.topic} {message.payload.decode(errors='backslashreplace')}"
-    return printable(text, len(text))
+def _text(payload: bytes) -> str:
+    if decoded := java.decode(payload):
+        return str(decoded[1]).lower() if decoded[0] == "Boolean" else str(decoded[1])
+    return payload.decode(errors="backslashreplace")
+
+
+def _record(message: "Message") -> Record:
+    record = record_of(time.time(), message.topic, message.payload, message.qos, message.retain)
+    if message.properties:
+        record["properties"] = message.properties
+    if decoded := java.decode(message.payload):
+        name, value = decoded
+        is_json = not isinstance(value, float) or math.isfinite(value)
+        record["java"] = {"class": f"java.lang.{name}", "value": value if is_json else str(value)}
+    return record

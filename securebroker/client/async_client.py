@@ -131,16 +131,25 @@ class AsyncClient:
         await self._open_session().publish(packet, self._patience(timeout))
 
     async def subscribe(
-        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: Patience = ...
+        self,
+        filter: str,
+        *,
+        qos: int = 1,
+        retained: Retained = "new",
+        retain_as_published: bool = False,
+        timeout: Patience = ...,
     ) -> AsyncSubscription:
         """Returns when the subscription is in force.
 
-        Retained messages come first if it is "new" to the session, or "always", or "never".
+        Retained messages come first if it is "new" to the session, or "always", or "never". With
+        `retain_as_published`, a live message has `retain` set too if its publisher set it.
         """
         arguments.check_filter(filter)
         arguments.check_qos(qos)
         arguments.require(retained in tuple(_RETAIN_HANDLING), "retained", "'new', 'always' or 'never'", retained)
-        wanted = mqtt.Request(filter, qos, retain_handling=_RETAIN_HANDLING[retained])
+        wanted = mqtt.Request(
+            filter, qos, retain_as_published=bool(retain_as_published), retain_handling=_RETAIN_HANDLING[retained]
+        )
         return AsyncSubscription(await self._open_session().subscribe(wanted, self._patience(timeout)))
 
     async def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:

@@ -204,12 +204,20 @@ class Client:
         )
 
     def subscribe(
-        self, filter: str, *, qos: int = 1, retained: Retained = "new", timeout: Patience = ...
+        self,
+        filter: str,
+        *,
+        qos: int = 1,
+        retained: Retained = "new",
+        retain_as_published: bool = False,
+        timeout: Patience = ...,
     ) -> Subscription:
         """Returns when the subscription is in force."""
         worker = self._running_worker()
-        made = worker.call(self._client.subscribe(filter, qos=qos, retained=retained, timeout=timeout))
-        return Subscription(made._mailbox, worker)
+        making = self._client.subscribe(
+            filter, qos=qos, retained=retained, retain_as_published=retain_as_published, timeout=timeout
+        )
+        return Subscription(worker.call(making)._mailbox, worker)
 
     def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages."""

@@ -1,0 +1,29 @@
+"""Commands that administer a running broker."""
+
+import typer
+
+from .options import AsJson, Connection, with_groups
+from .output import remark, say, say_json
+
+app = typer.Typer()
+
+
+@app.command("reload")
+@with_groups
+def reload(as_json: AsJson = False, *, connection: Connection) -> None:
+    """Have the broker read its constraints, schemas and certificates again, now.
+
+    What does not load leaves the last good version in force; then this prints why and exits 1.
+    """
+    with connection.administrator() as admin:
+        parts = admin.ask("reload")["parts"]
+    for part in parts:
+        if as_json:
+            say_json(part)
+        elif part["loaded"]:
+            say(f"reloaded {part['detail']}")
+            for warning in part["warnings"]:
+                remark(f"warning: {warning}")
+        else:
+            remark(f"error: kept the last good {part['name']}: {part['detail']}")
+    raise typer.Exit(not all(part["loaded"] for part in parts))

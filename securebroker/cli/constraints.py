@@ -1,0 +1,210 @@
+"""Commands for trying, writing and changing rules."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain, groupby, islice, starmap
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..config.line import DEFAULT_FILE, load_settings
+from ..config.settings import Settings
+from ..errors import ConfigError, SecureBrokerError, Timeout
+from ..logs import printable, quoted
+from ..topics import matches
+from .options import AsJson, Connection, Encoding, seconds, with_groups
+from .output import remark, say, say_json, until_interrupted
+
+if TYPE_CHECKING:
+    from ..constraints import Constraints
+    from ..message import Envelope
+    from ..workbench.compare import Change
+    from ..workbench.infer import Sample
+
+app = typer.Typer(help="Try rules, infer them from traffic, and compare two files of them.", no_args_is_help=True)
+
+MAX_LISTED_MESSAGES = 50  # of each fate, in a diff for people; the rest are counted
+
+Rules = Annotated[Path | None, typer.Option("--constraints", metavar="FILE", help="The rules; else ./broker.ini's.")]
+Capture = Annotated[
+    Path | None,
+    typer.Option("--from", "--capture", metavar="FILE", help="Output of 'sub --json'; - is standard input."),
+]
+
+
+def _load(path: Path | None) -> "Constraints":
+    from ..constraints import load_constraints
+
+    in_force = Settings.constraints if path or not os.path.exists(DEFAULT_FILE) else load_settings([]).constraints
+    return load_constraints(path or in_force)
+
+
+def _warn_of(constraints: "Constraints") -> None:
+    for warning in constraints.warnings:
+        remark(f"warning: {warning}")
+
+
+@app.command("test")
+@with_groups
+def test(
+    topic: Annotated[str, typer.Argument(metavar="TOPIC")],
+    payload: Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="Else all of standard input.")] = None,
+    retain: Annotated[bool, typer.Option("--retain", "-r", help="As a retained publish.")] = False,
+    rules: Rules = None,
+    as_json: AsJson = False,
+    *,
+    encoding: Encoding,
+) -> None:
+    """Say which blocks apply to a message, and why it passes or fails. Needs no broker. Exits 1 if it fails.
+
+    \b
+      securebroker constraints test sensors/7/temp 300
+      securebroker constraints test orders/new --constraints new.ini < order.json
+    """
+    from ..client.arguments import check_topic
+    from ..constraints import time_limit_on_checks
+    from ..workbench.captures import trial_message
+    from ..workbench.explain import explain
+
+    check_topic(topic)
+    _warn_of(constraints := _load(rules))
+    message = trial_message(topic, encoding.payload(payload), retain)
+    with time_limit_on_checks():
+        explanation = explain(constraints, message)
+    if as_json:
+        say_json(explanation)
+    else:
+        for line in explanation.lines():
+            say(line)
+    if retain and not message.payload and not explanation.accepted:
+        remark("note: the broker accepts it all the same if it clears a retained message")
+    raise typer.Exit(not explanation.accepted)
+
+
+@app.command("infer")
+@with_groups
+def infer(
+    topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
+    capture: Capture = None,
+    count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="Stop after this many messages.")] = None,
+    duration: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Watch for 30s, 5m or so.")] = None,
+    warn: Annotated[bool, typer.Option("--warn", help="Give each block mode=warn.")] = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Print blocks that accept all the traffic seen: live, until Ctrl-C, or in a capture.
+
+    \b
+      securebroker constraints infer 'sensors/#' --for 10m > inferred.ini
+      securebroker constraints infer '#' --from capture.jsonl --warn >> constraints.ini
+    """
+    from ..client.arguments import check_filter
+    from ..workbench.captures import read_capture
+    from ..workbench.infer import Sample
+
+    check_filter(topic_filter)
+    sample, duration_s = Sample(topic_filter), seconds(duration, "--for")
+    if capture is None:
+        _watch(connection, topic_filter, sample, count, duration_s)
+    elif duration is not None:
+        raise ConfigError("--for is for live traffic; --count takes a part of a capture")
+    else:
+        wanted = (message for _, message in read_capture(capture) if matches(topic_filter, message.topic))
+        for message in islice(wanted, count):
+            sample.add(message.topic, message.payload)
+    if not sample.count:
+        raise SecureBrokerError(f"no message matched {quoted(topic_filter)}, so there is nothing to infer from")
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    say("")  # the file that this is added to may lack its last line end
+    for line in sample.blocks(warn=warn):
+        say(line)
+
+
+def _watch(connection: Connection, topic_filter: str, sample: "Sample", count: int | None, limit_s: int | None) -> None:
+    from ..workbench.infer import TooManyTopics
+
+    with until_interrupted(), connection.client() as client, suppress(Timeout):
+        messages, began = client.subscribe(topic_filter, qos=0), time.monotonic()
+        remark(f"watching {quoted(topic_filter)}; Ctrl-C ends")
+        while sample.count != count and (limit_s is None or time.monotonic() < began + limit_s):
+            message = messages.get(limit_s and max(0, began + limit_s - time.monotonic()))
+            try:
+                sample.add(message.topic, message.payload)
+            except TooManyTopics as error:
+                remark(f"warning: stopped early, as {error}")
+                return
+
+
+@app.command("diff")
+@with_groups
+def diff(
+    new_file: Annotated[Path, typer.Argument(metavar="NEW_FILE")],
+    capture: Capture = None,
+    rules: Rules = None,
+    offline: Annotated[bool, typer.Option("--offline", help="Do not ask the broker for retained messages.")] = False,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Say what NEW_FILE tightens or loosens, and which retained or captured messages it would refuse.
+
+    Exits 1 if it would refuse one that passes today.
+
+    \b
+      securebroker constraints diff new.ini
+      securebroker constraints diff new.ini --from capture.jsonl --offline
+    """
+    from ..constraints import time_limit_on_checks
+    from ..workbench.compare import compare
+    from ..workbench.impact import Impact
+
+    if not os.path.exists(new_file):
+        raise ConfigError(f"there is no {new_file.absolute()}")
+    old, new = _load(rules), _load(new_file)
+    _warn_of(new)
+    changes, impact = list(compare(old, new)), Impact(old, new)
+    effects = filter(None, starmap(impact.of, _messages(capture, None if offline else connection)))
+    with time_limit_on_checks():
+        if as_json:
+            for finding in chain(changes, effects):
+                say_json(finding)
+            say_json(impact.summary)
+        else:
+            _show_changes(changes)
+            for effect in effects:
+                if effect.reason and impact.counts[effect.fate] <= MAX_LISTED_MESSAGES:
+                    say(f"{effect.fate}: {printable(effect.topic)} ({effect.place}): {effect.reason}")
+            say(", ".join(f"{what}: {count}" for what, count in impact.summary.items()))
+    raise typer.Exit(impact.counts["newly refused"] > 0)
+
+
+def _show_changes(changes: list["Change"]) -> None:
+    if not changes:
+        say("the rules are the same")
+    for topic_filter, group in groupby(changes, attrgetter("filter")):
+        say(topic_filter)
+        for change in group:
+            say(f"  {change.effect:<10}{change.detail}")
+
+
+def _messages(capture: Path | None, connection: Connection | None) -> Iterator[tuple[str, "Envelope"]]:
+    from ..workbench.captures import message_of, read_capture
+
+    if capture:
+        yield from read_capture(capture)
+    if connection is None:
+        return
+    was_reached = False
+    try:
+        with connection.administrator() as admin:
+            was_reached = True
+            yield from (("retained", message_of(record)) for record in admin.retained())
+    except SecureBrokerError as error:
+        if was_reached or connection != Connection():  # somebody who names a broker counts on it
+            raise
+        remark(f"warning: retained messages were not tried (--offline says that this is meant): {error}")

@@ -1,0 +1,186 @@
+"""The dead-letters command."""
+
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from enum import StrEnum
+from itertools import islice
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..errors import ConfigError, Timeout
+from ..logs import printable
+from ..records import Kind, Record, payload_of
+from .options import AsJson, Connection, seconds, with_groups
+from .output import remark, say, say_json, until_interrupted
+
+if TYPE_CHECKING:
+    from ..client.admin import Administrator
+
+app = typer.Typer()
+
+FOLLOW_INTERVAL_S = 0.25
+MAX_LISTED_KEPT = 20  # letters that a replay names as kept; the rest are counted
+
+Selection = dict[str, Any]
+
+
+class Action(StrEnum):
+    LIST = "list"
+    FOLLOW = "follow"
+    REPLAY = "replay"
+    PURGE = "purge"
+
+
+@dataclass(frozen=True)
+class Filters:
+    topic: Annotated[str | None, typer.Option(metavar="FILTER", help="Only these topics.")] = None
+    identity: Annotated[str | None, typer.Option(metavar="NAME", help="Only this publisher's.")] = None
+    reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Only if the reason holds this text.")] = None
+    since: Annotated[str | None, typer.Option(metavar="AGE", help="Only the last 30s, 5m, 12h or 7d.")] = None
+    kind: Annotated[Kind | None, typer.Option(help="Only this kind.")] = None
+
+    def selection(self, ids: list[int] | None) -> Selection:
+        if self.reason == "":
+            raise ConfigError("--reason is empty, and would select everything")
+        given: Selection = {"ids": ids or None, "within_s": seconds(self.since, "--since"), "kind": self.kind}
+        given |= {"topic": self.topic, "identity": self.identity, "reason": self.reason}
+        return {key: value for key, value in given.items() if value is not None}
+
+
+@app.command("dead-letters")
+@with_groups
+def dead_letters(
+    action: Annotated[Action, typer.Argument(metavar="[list|follow|replay|purge]", show_default=False)] = Action.LIST,
+    ids: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=0, help="Only these.")] = None,
+    last: Annotated[int | None, typer.Option(metavar="N", min=0, help="List only the newest N.")] = None,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="List, then print new ones as they come.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Replay or purge without a selection.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what a replay or purge would do.")] = False,
+    as_json: AsJson = False,
+    *,
+    filters: Filters,
+    connection: Connection,
+) -> None:
+    """List, follow, replay or purge the messages that broke a rule.
+
+    A replay publishes them again under the current rules. Those that pass are removed; if any stays, it exits 1.
+
+    \b
+      securebroker dead-letters --topic 'sensors/#' --since 1h
+      securebroker dead-letters list 17        with its whole payload
+      securebroker dead-letters follow --identity pump-7
+      securebroker dead-letters replay --reason max=125
+      securebroker dead-letters purge --all
+    """
+    selection = filters.selection(ids)
+    if action in (Action.REPLAY, Action.PURGE):
+        if last is not None or follow:
+            raise ConfigError(f"--last and --follow are for listing; to {action} some, give their ids or --since")
+        if not selection and not everything:
+            raise ConfigError(f"say which to {action}: their ids, an option such as --topic, or --all")
+    with connection.administrator() as admin:
+        if action is Action.REPLAY:
+            _replay(admin, selection if ids else {"kind": Kind.REFUSED} | selection, dry_run, as_json)
+        elif action is Action.PURGE:
+            _purge(admin, selection, dry_run, as_json)
+        elif follow or action is Action.FOLLOW:
+            _follow(admin, selection, last, _Table(as_json))
+        else:
+            _list(admin, selection, last, _Table(as_json))
+
+
+class _Table:
+    def __init__(self, as_json: bool) -> None:
+        self.rows = 0
+        self._as_json = as_json
+
+    def add(self, letter: Record, *, with_payload: bool = False) -> None:
+        self.rows += 1
+        if self._as_json:
+            say_json(letter)
+            return
+        if self.rows == 1:
+            self._row("ID", "TIME", "KIND", "IDENTITY", "TOPIC", "REASON")
+        when = letter["time"][:19] + "Z"
+        self._row(letter["id"], when, letter["kind"], letter["identity"], letter["topic"], letter["reason"])
+        if with_payload:
+            say(f"{'':8}{payload_of(letter).decode(errors='backslashreplace')}")
+
+    def _row(self, key: object, when: str, kind: str, identity: str, topic: str, reason: str) -> None:
+        say(f"{key:>6}  {when:<20}  {kind:<7}  {printable(identity):<12}  {printable(topic):<24}  {reason}")
+
+
+def _letters(admin: "Administrator", selection: Selection) -> Iterator[Record]:
+    return (letter for page in admin.letter_pages("list", **selection) for letter in page["letters"])
+
+
+def _show(admin: "Administrator", selection: Selection, last: int | None, table: _Table) -> dict[str, Any]:
+    """Prints those that are there now. Returns the state of the store that it went by."""
+    state = admin.ask("dead-letters/list", before=0)
+    selection = selection | {"before": state["newest"] + 1}
+    letters = _letters(admin, selection | {"newest_first": last is not None})
+    for letter in letters if last is None else reversed(list(islice(letters, last))):
+        table.add(letter, with_payload="ids" in selection)
+    return state
+
+
+def _list(admin: "Administrator", selection: Selection, last: int | None, table: _Table) -> None:
+    totals = _show(admin, selection, last, table)["totals"].values()
+    count, dropped = (sum(total[key] for total in totals) for key in ("count", "dropped"))
+    lost = f"; {dropped} more were dropped for lack of room" if dropped else ""
+    remark((f"{table.rows} of {count} dead letters" if count else "no dead letters") + lost)
+
+
+def _follow(admin: "Administrator", selection: Selection, last: int | None, table: _Table) -> None:
+    with until_interrupted():
+        after = _show(admin, selection, 10 if last is None else last, table)["newest"]
+        remark("waiting for more; Ctrl-C ends")
+        while True:
+            with suppress(Timeout):  # the broker is away, and the client goes on trying to reach it
+                for page in admin.letter_pages("list", **selection, after=after):
+                    for letter in page["letters"]:
+                        table.add(letter)
+                    after = page["reached"] or after
+            time.sleep(FOLLOW_INTERVAL_S)
+
+
+def _replay(admin: "Administrator", selection: Selection, dry_run: bool, as_json: bool) -> None:
+    counts = Counter({"replayed": 0, "unheard": 0, "kept": 0})
+    for page in admin.letter_pages("replay", **selection, dry_run=dry_run):
+        counts.update(replayed=page["replayed"], unheard=page["unheard"])
+        for kept in page["kept"]:
+            counts["kept"] += 1
+            if as_json:
+                say_json(kept)
+            elif counts["kept"] <= MAX_LISTED_KEPT:
+                say(f"kept {kept['id']} {printable(kept['topic'])}: {kept['reason']}")
+    if as_json:
+        say_json(counts)
+    else:
+        unheard = f" ({counts['unheard']} with no subscriber)" if counts["unheard"] else ""
+        verbs = ("would replay", "keep") if dry_run else ("replayed", "kept")
+        say(f"{verbs[0]} {counts['replayed']}{unheard}, {verbs[1]} {counts['kept']}")
+    _note_missing(selection, counts["replayed"] + counts["kept"])
+    raise typer.Exit(counts["kept"] > 0)
+
+
+def _purge(admin: "Administrator", selection: Selection, dry_run: bool, as_json: bool) -> None:
+    if dry_run:
+        count = sum(1 for _ in _letters(admin, selection))
+    else:
+        count = sum(page["purged"] for page in admin.letter_pages("purge", **selection))
+    if as_json:
+        say_json({"purged": count})
+    else:
+        say(f"{'would purge' if dry_run else 'purged'} {count}")
+    _note_missing(selection, count)
+
+
+def _note_missing(selection: Selection, found: int) -> None:
+    if (missing := len(set(selection.get("ids", ()))) - found) > 0:
+        remark(f"error: {missing} of these ids are not among the dead letters")
+        raise typer.Exit(1)

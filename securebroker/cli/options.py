@@ -1,0 +1,104 @@
+"""Options that several commands share."""
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, is_dataclass
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from ..config.units import parse_duration
+from ..errors import ConfigError
+from ..java import text_to_java
+
+if TYPE_CHECKING:
+    from ..client import Client
+    from ..client.admin import Administrator
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")]
+
+
+@dataclass(frozen=True)
+class Connection:
+    url: Annotated[
+        str | None, typer.Option(envvar="SECUREBROKER_URL", help="mqtts://HOST:PORT; else ./broker.ini's.")
+    ] = None
+    ca: Annotated[
+        Path | None, typer.Option(envvar="SECUREBROKER_CA", help="CA that signed the broker's certificate.")
+    ] = None
+    cert: Annotated[Path | None, typer.Option(envvar="SECUREBROKER_CERT", help="This client's certificate.")] = None
+    key: Annotated[Path | None, typer.Option(envvar="SECUREBROKER_KEY", help="Its key, if not in or beside it.")] = None
+    name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Use certs/NAME.pem.")] = None
+
+    def client(self, *, session: str | None = None, fresh: bool = False, admin: bool = False) -> "Client":
+        from ..client import Client
+        from ..client.discovery import Access, discover
+
+        found = discover(Access(self.url, self.ca, self.cert, self.key), self.name, admin=admin)
+        assert found.url is not None
+        return Client(found.url, ca=found.ca, cert=found.cert, key=found.key, session=session, fresh=fresh)
+
+    @contextmanager
+    def administrator(self) -> Iterator["Administrator"]:
+        from ..client.admin import Administrator
+
+        with self.client(admin=True) as client:
+            yield Administrator(client)
+
+
+@dataclass(frozen=True)
+class Encoding:
+    java: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="Serialise it as a Java String, Integer, Double and so on.")
+    ] = None
+    is_hex: Annotated[bool, typer.Option("--hex", help="It is bytes in hexadecimal.")] = False
+
+    def payload(self, typed: str | None) -> bytes:
+        """Of what was typed, or else of all of standard input."""
+        if self.java and self.is_hex:
+            raise ConfigError("--java and --hex each say how to read the message; give one of them")
+        data = _piped_input() if typed is None else os.fsencode(typed)
+        try:
+            if self.java is not None:
+                return text_to_java(data.decode(), self.java)
+        except UnicodeDecodeError:
+            raise ConfigError("--java takes text, and this message is not UTF-8") from None
+        try:
+            return bytes.fromhex(data.decode()) if self.is_hex else data
+        except ValueError:
+            raise ConfigError("--hex takes pairs of hexadecimal digits, such as 08e807") from None
+
+
+def _piped_input() -> bytes:
+    from ..client.arguments import MAX_PAYLOAD_BYTES
+
+    return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
+
+
+def seconds(text: str | None, option: str) -> int | None:
+    try:
+        return None if text is None else parse_duration(text)
+    except ValueError as error:
+        raise ConfigError(f"{option}: {error}") from None
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of each dataclass parameter as options, and hands the command the dataclass."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {p.name: p.annotation for p in parameters if isinstance(p.annotation, type) and is_dataclass(p.annotation)}
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+    shown = [p for p in parameters if p.name not in groups] + [p for each in fields.values() for p in each.values()]
+
+    @wraps(command)
+    def run(**options: Any) -> None:
+        gathered = {name: group(**{key: options.pop(key) for key in fields[name]}) for name, group in groups.items()}
+        command(**options, **gathered)
+
+    run.__signature__ = inspect.Signature([p.replace(kind=p.KEYWORD_ONLY) for p in shown])  # type: ignore[attr-defined]
+    run.__annotations__ = {p.name: p.annotation for p in shown}
+    return run

@@ -1,0 +1,42 @@
+"""What commands print. Other people's text never reaches a terminal with its control characters."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import typer
+
+from ..errors import SecureBrokerError
+from ..logs import printable
+
+
+def say(line: str) -> None:
+    try:
+        print(printable(line, len(line)), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
+        if isinstance(error, BrokenPipeError):  # the reader has all that it wants
+            raise typer.Exit from None
+        raise SecureBrokerError(f"cannot write the output: {error.strerror}") from None
+
+
+def say_json(value: object) -> None:
+    import msgspec
+
+    say(json.dumps(value, default=msgspec.to_builtins, separators=(",", ":")))
+
+
+def remark(line: str) -> None:
+    """For what is not the command's result."""
+    print(printable(line, 4000), file=sys.stderr)
+
+
+@contextmanager
+def until_interrupted() -> Iterator[None]:
+    """For a command whose normal end is Ctrl-C or SIGTERM."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        yield

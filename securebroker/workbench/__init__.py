@@ -1,0 +1,1 @@
+"""Trying, inferring and comparing constraints, away from any running broker."""

@@ -1,0 +1,81 @@
+"""Why one message passes or fails, rule by rule."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from ..constraints import Constraints, Rule, RuleBlock, first_violation
+from ..constraints.fields import find
+from ..constraints.readers import read_json
+from ..core.routes import barred
+from ..message import Envelope
+
+
+class Finding(Struct):
+    line: int
+    rule: str
+    outcome: Literal["ok", "fails", "warns", "not run"]
+    detail: str = ""
+
+
+class BlockFindings(Struct):
+    filter: str
+    line: int
+    skipped_by: str | None
+    rules: list[Finding]
+
+
+class Explanation(Struct):
+    accepted: bool
+    reason: str | None
+    """What the broker would say or, if it accepts the message, record."""
+    blocks: list[BlockFindings]
+
+    def lines(self) -> Iterator[str]:
+        for block in self.blocks:
+            yield f"{block.filter} (line {block.line})" + (
+                f": skipped by {block.skipped_by}" if block.skipped_by else ""
+            )
+            for found in block.rules:
+                yield f"  {found.outcome:<8}{found.rule}" + (f", {found.detail}" if found.detail else "")
+        if not self.accepted:
+            yield f"refused: {self.reason}"
+        elif self.reason:
+            yield f"accepted, and recorded as a warning: {self.reason}"
+        else:
+            yield "accepted" if self.blocks else "accepted: no block matches this topic"
+
+
+def explain(constraints: Constraints, message: Envelope) -> Explanation:
+    if bar := barred(message.topic):
+        return Explanation(False, bar.reason, [])
+    # Unlike the broker, this goes on past a refusal; but a check may count on what the rules before it demand.
+    findings: dict[int, Finding] = {}
+    first = None
+    for rule in constraints.rules_for(message.topic):
+        if first and rule.text.startswith("check="):
+            findings[id(rule)] = Finding(rule.line, rule.text, "not run", "as an earlier rule fails")
+        elif violation := first_violation([rule], message):
+            first = first or violation
+            outcome: Literal["warns", "fails"] = "warns" if rule.only_warns else "fails"
+            findings[id(rule)] = Finding(rule.line, rule.text, outcome, f"got {violation.got}")
+        else:
+            findings[id(rule)] = Finding(rule.line, rule.text, "ok", _remark(rule, message))
+    blocks = [_block(block, message, findings) for block in constraints.blocks_for(message.topic)]
+    return Explanation(first is None or first.rule.only_warns, first.reason if first else None, blocks)
+
+
+def _remark(rule: Rule, message: Envelope) -> str:
+    field = rule.validator.field
+    if field and message.payload not in rule.also and find(read_json(message.payload), field[0]) is None:
+        return "as the field is absent or null"
+    return ""
+
+
+def _block(block: RuleBlock, message: Envelope, findings: dict[int, Finding]) -> BlockFindings:
+    if exception := block.exception_for(message.topic):
+        return BlockFindings(block.filter, block.line, f"except={exception}", [])
+    if any(message.payload in rule.also for rule in block.rules):
+        return BlockFindings(block.filter, block.line, "also, which lists this payload", [])
+    return BlockFindings(block.filter, block.line, None, [findings[id(rule)] for rule in block.rules])

@@ -1,0 +1,177 @@
+"""Changed files take effect in a running broker."""
+
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+from support.waiting import wait_until
+
+from securebroker import Broker, Client, ConnectionFailed
+from securebroker.security.authority import Authority
+from securebroker.server import parts, reload
+
+FILE = Path("constraints.ini")
+
+
+@pytest.fixture
+def watching(monkeypatch, cleanup, caplog):
+    """Starts an embedded broker on the files of the test's folder. It looks at them more often than others do."""
+    monkeypatch.setattr(reload, "POLL_S", 0.01)
+    monkeypatch.setattr(reload, "STILL_S", 0.1)
+    caplog.set_level("INFO", "securebroker")
+    return lambda line="TCPListener -p 0": cleanup.enter_context(Broker(line))
+
+
+def passes(client, payload):
+    return client.publish("t", payload).code != 0x99
+
+
+def test_saving_changes_the_rules_with_every_connection_kept(launch, connect):
+    FILE.write_text("t { max=5 }")
+    broker = launch()
+    subscriber, publisher = connect(broker), connect(broker)
+    subscriber.subscribe("t")
+    assert not passes(publisher, b"7")
+    FILE.write_text("t { max=10 }\nu {}")
+    wait_until(lambda: passes(publisher, b"7"))
+    assert subscriber.payloads(1) == [b"7"]
+    assert "reloaded constraints" in broker.log
+    assert "'u' has no rules" in broker.log
+
+
+@pytest.mark.parametrize(
+    ("rule", "name", "strict", "lax"),
+    [
+        ("schema=s.json", "s.json", '{"maximum": 5}', '{"maximum": 9}'),
+        ("schema=outer.json", "s.json", '{"maximum": 5}', '{"maximum": 9}'),
+        ("schema=s.avsc", "s.avsc", '"double"', '"int"'),
+        ("check=rules:valid", "rules.py", "valid = lambda t, p: p < b'5'", "valid = lambda t, p: p < b'9'"),
+    ],
+)
+def test_files_that_the_rules_name_are_watched_too(watching, connect, rule, name, strict, lax):
+    FILE.write_text(f"t {{ {rule} }}")
+    Path("outer.json").write_text('{"$ref": "s.json"}')
+    Path(name).write_text(strict)
+    publisher = connect(watching())
+    assert not passes(publisher, b"7")
+    Path(name).write_text(lax)
+    wait_until(lambda: passes(publisher, b"7"))
+
+
+def test_swapped_link_to_a_folder_is_noticed(watching, connect):
+    for folder, most in (("one", 5), ("two", 9)):
+        Path(folder).mkdir()
+        (folder / FILE).write_text(f"t {{ max={most} }}")
+    Path("current").symlink_to("one")
+    FILE.symlink_to("current" / FILE)
+    publisher = connect(watching())
+    Path("next").symlink_to("two")
+    Path("next").replace("current")
+    wait_until(lambda: passes(publisher, b"7"))
+
+
+@pytest.mark.parametrize(
+    ("text", "why"),
+    [
+        ("t { mxa=9 }", "constraints.ini:1:5: unknown rule 'mxa'"),
+        ("t { schema=later.json }", "later.json: No such file"),
+        (None, "constraints.ini: No such file"),
+        ("", "has no rules any more"),
+        ("# all that was saved\n", "has no rules any more"),
+    ],
+)
+def test_broken_deleted_or_emptied_file_leaves_the_last_good_one_in_force(watching, connect, caplog, text, why):
+    FILE.write_text("t { max=5 }")
+    publisher = connect(watching())
+    FILE.unlink() if text is None else FILE.write_text(text)
+    wait_until(lambda: why in caplog.text)
+    assert not passes(publisher, b"7")
+    Path("later.json").write_text("true") if "later" in why else FILE.write_text("t { max=9 }")
+    wait_until(lambda: passes(publisher, b"7"))
+    assert caplog.text.count("kept the last good constraints") == 1
+
+
+def test_file_that_changes_while_it_is_read_is_not_taken(watching, connect, caplog, monkeypatch):
+    def load_then_finish_saving(path):
+        half = real_load(path)
+        if "max" not in FILE.read_text():
+            FILE.write_text("t { min=0 }\nt { max=5 }")
+        return half
+
+    FILE.write_text("t { max=5 }")
+    watching()
+    real_load = parts.load_constraints
+    monkeypatch.setattr(parts, "load_constraints", load_then_finish_saving)
+    FILE.write_text("t { min=0 }")
+    wait_until(lambda: "rules: 2)" in caplog.text)
+    assert caplog.text.count("reloaded") == 1
+
+
+def test_nothing_is_read_before_the_files_are_still_unless_somebody_asks(watching, connect, admin_of, monkeypatch):
+    monkeypatch.setattr(reload, "STILL_S", 3600)
+    polls, changes = [], parts.Rules.changes
+    monkeypatch.setattr(parts.Rules, "changes", lambda part: polls.append(changes(part)) or polls[-1])
+    FILE.write_text("t { max=5 }")
+    broker = watching()
+    FILE.write_text("t { max=9 }")
+    wait_until(lambda: sum(map(bool, polls)) > 5)
+    assert not passes(connect(broker), b"7")
+    admin_of(broker).ask("reload")
+    assert passes(connect(broker), b"7")
+
+
+def test_sighup_takes_even_an_emptied_file(launch, connect):
+    FILE.write_text("t { max=5 }")
+    broker = launch()
+    publisher = connect(broker)
+    FILE.write_text("")
+    broker.process.send_signal(signal.SIGHUP)
+    wait_until(lambda: passes(publisher, b"7"))
+
+
+def test_reload_command_says_what_is_in_force_or_why_not(site, cli):
+    FILE.write_text("t { max=5 }\nu {}")
+    done = cli("reload")
+    assert (done.returncode, "constraints.ini (filters: 2, rules: 1)" in done.stdout) == (0, True)
+    assert "warning:" in done.stderr
+    FILE.write_text("t { max=five }")
+    done = cli("reload")
+    assert (done.returncode, "kept the last good constraints" in done.stderr) == (1, True)
+    assert "reloaded certificates" in done.stdout
+    assert "max=5, got 7" in cli("pub", "t", 7).stderr
+    refused = cli("reload", "--as", "client")
+    assert (refused.returncode, refused.stderr.startswith("refused: 'client' may not administer")) == (1, True)
+
+
+def test_new_rules_withhold_a_retained_message_and_the_old_ones_bring_it_back(watching, connect, admin_of):
+    FILE.write_text("t { max=9 }")
+    broker = watching()
+    client, admin = connect(broker), admin_of(broker)
+    client.publish("t", b"7", retain=True)
+    for rule, served in (("max=5", []), ("retain=never", []), ("max=9", [b"7"])):
+        FILE.write_text(f"t {{ {rule} }}")
+        admin.ask("reload")
+        client.subscribe("t")
+        assert client.payloads(len(served)) == served
+        client.assert_quiet()
+
+
+def test_new_certificates_serve_new_connections_and_a_bad_pair_is_not_taken(watching, certs, caplog, cleanup):
+    def client_of(folder):
+        return Client(broker.url, ca=folder / "ca.pem", cert=folder / "client.pem")
+
+    FILE.touch()
+    broker = watching("SSLListener -p 0 --host 127.0.0.1")
+    old, new = shutil.copytree(certs, Path("old")), Path("new")
+    list(Authority(new).init())
+    connected = cleanup.enter_context(client_of(old))
+    shutil.copy(new / "broker.pem", certs)
+    wait_until(lambda: "does not belong to the certificate" in caplog.text)
+    cleanup.enter_context(client_of(old))
+    shutil.copytree(new, certs, dirs_exist_ok=True)
+    wait_until(lambda: "reloaded certificates" in caplog.text)
+    cleanup.enter_context(client_of(new))
+    with pytest.raises(ConnectionFailed):
+        client_of(old).connect()
+    connected.publish("t")
