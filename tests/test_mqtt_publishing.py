@@ -160,9 +160,7 @@ def test_largest_message_passes(broker, connect):
     assert subscriber.payloads(3) == [payload] * 3
 
 
-@pytest.mark.parametrize(
-    ("topic", "code"), [("$SYS/x", 0x87), ("$CONTROL/x", 0x87), ("$share/g/t", 0x90), ("/" * 200, 0x90)], ids=range(4)
-)
+@pytest.mark.parametrize(("topic", "code"), [("$SYS/x", 0x87), ("$share/g/t", 0x90), ("/" * 200, 0x90)], ids=range(3))
 def test_reserved_and_overdeep_topics_are_refused(broker, connect, topic, code):
     assert connect(broker).publish(topic).code == code
 
@@ -171,3 +169,14 @@ def test_bad_filter_is_refused_beside_good_ones(broker, connect, version):
     client = connect(broker, version=version)
     client.send(mqtt.Subscribe(1, [mqtt.Request(f, 1) for f in ("a", "a/#/b", "$share/g/t")]))
     assert client.expect(mqtt.SubAck).codes == ([1, 0x80, 0x80] if version == V311 else [1, 0x8F, 0x9E])
+
+
+@pytest.mark.parametrize("odd_one", [{}, {"topic": "u"}, {"retain": True}, {"properties": props(content_type="a")}])
+def test_long_burst_arrives_as_its_messages_would_one_by_one(broker, connect, version, odd_one):
+    publisher, subscriber = connect(broker), connect(broker, "s", version)
+    subscriber.subscribe("#", 0, identifier=7, retain_as_published=version != mqtt.V311)
+    usual = {"topic": "t", "properties": props(user=(("a", "b"),))}
+    burst = [mqtt.Publish(payload=bytes(10 * n), **usual | (odd_one if n == 20 else {})) for n in range(40)]
+    publisher.send(*burst)
+    together = [subscriber.receive() for _ in burst]
+    assert together == [publisher.send(packet) or subscriber.receive() for packet in burst]

@@ -1,6 +1,7 @@
 """Packets to bytes."""
 
 from functools import lru_cache
+from itertools import chain
 from struct import Struct
 
 from . import wire
@@ -49,6 +50,15 @@ def encode_publish(flags: int, topic: str, packet_id: int, properties: bytes | N
         middle += wire.varint(len(properties)) + properties if properties else b"\0"
     name = topic.encode()
     return b"".join((_publish_head(flags, len(name), len(middle) + len(payload)), name, middle, payload))
+
+
+def encode_plain_publishes(topic: str, properties: bytes | None, payloads: list[bytes]) -> bytes:
+    """QoS 0 packets that differ only in their payloads, with no Python code run for each."""
+    name = topic.encode()
+    rest = name if properties is None else name + wire.varint(len(properties)) + properties
+    lengths = list(map(len, payloads))
+    heads = {n: _publish_head(0, len(name), len(rest) - len(name) + n) + rest for n in set(lengths)}
+    return b"".join(chain.from_iterable(zip(map(heads.__getitem__, lengths), payloads, strict=True)))
 
 
 @lru_cache(maxsize=4096)  # traffic has few shapes, and looking one up is quicker than the arithmetic

@@ -1,18 +1,22 @@
 """Turns deliveries into packets for one MQTT client, within the limits that its CONNECT set."""
 
 from collections.abc import Callable
+from operator import attrgetter
 
 from msgspec import structs
 
 from ..core.delivery import Burst, Flight, Terms
 from ..message import Envelope
-from ..mqtt.encode import encode, encode_publish, encode_success
+from ..mqtt.encode import encode, encode_plain_publishes, encode_publish, encode_success
 from ..mqtt.packets import MAX_PACKET_ID, V5, Ack, ConnAck, Connect, Disconnect, FilterAck, PubRel
 from ..mqtt.properties import encode_property
 from ..mqtt.wire import MAX_VARINT
 
 MAX_ALIASES = 64  # in each direction; further topics go by name
 MAX_ALIASED_TOPIC_CHARS = 1024  # an alias keeps its topic in memory, so a longer one gets none from us
+MIN_UNIFORM_MESSAGES = 16  # fewer are quicker to encode one by one
+
+_all_but_payload = attrgetter("topic", "retain", "properties", "lifetime")
 
 
 class MqttOutput:
@@ -43,6 +47,9 @@ class MqttOutput:
         shared = None if self._max_aliases else burst.encodings.get(key)
         if shared is not None and len(shared) <= self._max_packet_bytes:
             return shared, 0
+        if len(burst.messages) >= MIN_UNIFORM_MESSAGES and (data := self._uniform(burst.messages, terms)):
+            burst.encodings[key] = data
+            return data, 0
         keep_retain, identifiers, publish = terms.keep_retain, terms.identifiers, self._publish
         if self.version == V5:
             packets = [publish(m, keep_retain and m.retain, 0, identifiers) for m in burst.messages]
@@ -52,6 +59,16 @@ class MqttOutput:
         if not self._max_aliases and not too_large:
             burst.encodings[key] = data
         return data, too_large
+
+    def _uniform(self, messages: list[Envelope], terms: Terms) -> bytes | None:
+        """The quick way for a pipelining publisher, whose messages mostly differ in nothing but their payloads."""
+        kinds = set(map(_all_but_payload, messages))
+        topic, retain, properties, lifetime = kinds.pop()
+        if kinds or lifetime is not None or (retain and terms.keep_retain) or self._max_aliases:
+            return None
+        properties += b"".join(encode_property("subscription_ids", identifier) for identifier in terms.identifiers)
+        data = encode_plain_publishes(topic, properties if self.version == V5 else None, [m.payload for m in messages])
+        return data if len(data) <= self._max_packet_bytes else None
 
     def flights(self, flights: list[Flight]) -> tuple[bytes, list[Flight]]:
         """The packets for `flights`, and those that were left out as too large."""
