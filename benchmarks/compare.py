@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import harness
 import memory
+import rules
 
 MAX_RSS_MIB = 100
 
@@ -80,11 +81,15 @@ def report(folder, options):
         yield "\n| securebroker alone, one run | Peak RSS in MiB | Target | |\n|---|--:|---|---|"
         for title, mib, remark in memory.measure(folder):
             yield f"| {title} | {mib:.0f} | {memory_verdict(mib)} | {remark} |"
+    if "rules" in options.cases:
+        yield "\n| securebroker against itself | Result | Target |\n|---|--:|---|"
+        for title, result, target, met in rules.measure(folder, options.runs):
+            yield f"| {title} | {result} | {verdict(target, met) if target else ''} |"
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
-    names = [*CASES, "memory"]
+    names = [*CASES, "memory", "rules"]
     parser.add_argument("cases", nargs="*", metavar="CASE", default=names, help=f"any of {', '.join(names)} (all)")
     parser.add_argument("--runs", type=int, default=5, help="runs to take the median of (5)")
     parser.add_argument("--mqtt", choices=["4", "5"], default="4", help="protocol level: 4 is 3.1.1 (4)")

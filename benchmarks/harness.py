@@ -5,12 +5,16 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
+
+from securebroker.mqtt import packets as mqtt
+from securebroker.mqtt.encode import encode
 
 HERE = Path(__file__).resolve().parent
 SECUREBROKER = [sys.executable, "-m", "securebroker"]
@@ -46,6 +50,15 @@ class Running:
             sys.exit(f"error: mqttload {arguments}: {done.stdout}{done.stderr}")
         return report
 
+    def connect(self, client_id):
+        """A socket on which an MQTT 3.1.1 session has begun."""
+        context = ssl.create_default_context(cafile=self.folder / "certs/ca.pem")
+        context.load_cert_chain(self.folder / "certs/client.pem", self.folder / "certs/client.key")
+        sock = context.wrap_socket(socket.create_connection(("127.0.0.1", self.port)), server_hostname="localhost")
+        sock.sendall(encode(mqtt.Connect(mqtt.V311, client_id), mqtt.V311))
+        sock.recv(4)
+        return sock
+
     def peak_mib(self):
         lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
         return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
@@ -64,12 +77,12 @@ def workshop(parent):
         yield folder
 
 
-def securebroker(folder, *, keep_store=False):
+def securebroker(folder, *, keep_store=False, constraints=HERE / "constraints.ini"):
     if not keep_store:
         shutil.rmtree(folder / "data", ignore_errors=True)
     port = _free_port()
     listener = ["SSLListener", "--host", "127.0.0.1", "-p", str(port)]
-    return _running([*SECUREBROKER, *listener, "--constraints", HERE / "constraints.ini"], folder, port)
+    return _running([*SECUREBROKER, *listener, "--constraints", constraints], folder, port)
 
 
 def mosquitto(folder, program, inflight):

@@ -1,8 +1,5 @@
 """securebroker alone, in situations that would use up the memory of a broker with no bounds."""
 
-import socket
-import ssl
-
 import harness
 
 from securebroker.mqtt import packets as mqtt
@@ -22,17 +19,13 @@ def large_backlog(folder):
 
 
 def stalled_subscriber(folder):
-    context = ssl.create_default_context(cafile=folder / "certs/ca.pem")
-    context.load_cert_chain(folder / "certs/client.pem", folder / "certs/client.key")
     for qos in (0, 1):
         load = f"--count 100000 --size 1024 --qos {qos} --e2e-window 1000"
         with harness.securebroker(folder) as broker:
             alone = broker.load(load)["per_s"]
-            sock = socket.create_connection(("127.0.0.1", broker.port))
-            with context.wrap_socket(sock, server_hostname="localhost") as stalled:
-                for packet in (mqtt.Connect(mqtt.V311, "stalled"), mqtt.Subscribe(1, [mqtt.Request("load/+", 1)])):
-                    stalled.sendall(encode(packet, mqtt.V311))
-                    stalled.recv(100)
+            with broker.connect("stalled") as stalled:
+                stalled.sendall(encode(mqtt.Subscribe(1, [mqtt.Request("load/+", 1)]), mqtt.V311))
+                stalled.recv(100)
                 beside = broker.load(load)["per_s"]
             remark = f"the other got all, at {beside / alone:.0%} of its rate alone"
             yield f"100,000 of 1 KiB at QoS {qos}, and one subscriber never reads", broker.peak_mib(), remark

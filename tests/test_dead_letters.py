@@ -119,7 +119,7 @@ def test_only_a_connection_that_sends_mostly_refused_messages_is_slowed(start, c
     publisher = connect(start(RULES))
     flood(publisher, "t", [1, 300] * 20)
     assert not pauses
-    flood(publisher, "t", [1, 300, 300] * 20)
+    flood(publisher, "t", [1, 300, 300, 300, 300] * 20)
     assert pauses
     assert publisher.publish("t", b"1").code == 0x10
 

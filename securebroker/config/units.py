@@ -27,7 +27,7 @@ def _parse(text: str, units: Mapping[str, int], expected: str) -> int:
     match = _QUANTITY.fullmatch(text.strip().lower())
     # A fraction needs a unit: a bare 1.000 is a thousand in much of the world.
     if match and match[2] in units and ("." not in match[1] or units[match[2]] > 1):
-        value = Fraction(match[1]) * units[match[2]]
+        value = (Fraction(match[1]) if "." in match[1] else int(match[1])) * units[match[2]]
         if value.denominator == 1:
             return int(value)
     raise ValueError(f"{quoted(text)} is not {expected}")

@@ -36,11 +36,11 @@ class Domain(Struct, frozen=True):
 
     @property
     def is_empty(self) -> bool:
-        return not self.kinds or any(low > high for low, high in (self.lengths, self.values))
+        return not self.kinds or self.lengths[0] > self.lengths[1] or self.values[0] > self.values[1]
 
 
 def _both(a: Range, b: Range) -> Range:
-    return max(a[0], b[0]), min(a[1], b[1])
+    return a if a is b else (max(a[0], b[0]), min(a[1], b[1]))
 
 
 class Validator(Struct, frozen=True):

@@ -2,7 +2,8 @@
 
 import math
 
-SHARE = 0.1  # of the broker's time, for all such connections together; each waits for its turn to be read again
+FLOOD_SHARE = 2 / 3  # a read is a flood if more than this much of it was refused
+TIME_SHARE = 0.1  # of the broker's time, for all such connections together; each waits for its turn to be read again
 NOTICEABLE_S = 0.0002  # a read that was dealt with faster is no flood
 MAX_PAUSE_S = 1.0  # less than the shortest keep-alive allows
 
@@ -15,5 +16,5 @@ class Brake:
         """For how many seconds not to read a connection whose last read was wasted on refusals."""
         if ended - began < NOTICEABLE_S:
             return 0
-        self._free_at = min(max(self._free_at, began) + (ended - began) / SHARE, ended + MAX_PAUSE_S)
+        self._free_at = min(max(self._free_at, began) + (ended - began) / TIME_SHARE, ended + MAX_PAUSE_S)
         return self._free_at - ended

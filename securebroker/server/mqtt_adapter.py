@@ -25,6 +25,7 @@ from ..mqtt.encode import encode, encode_success
 from ..mqtt.properties import NO_PROPERTIES, encode_forwarded
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..store.interface import SubscriptionRow
+from .brake import FLOOD_SHARE
 from .channel import Channel
 from .mqtt_connect import RECEIVE_MAXIMUM, max_packet_bytes, negotiate, session_expiry
 from .mqtt_output import MAX_ALIASES, MqttOutput
@@ -85,7 +86,7 @@ class MqttAdapter:
             if journal.batch_bytes > self._hub.quotas.max_batch_bytes:
                 self._channel.pause_reading()
                 journal.after(self._resume)
-        return 2 * (self._hub.dispatcher.refused - refused_before) > len(received)
+        return self._hub.dispatcher.refused - refused_before > FLOOD_SHARE * len(received)
 
     def drained(self) -> None:
         if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:
