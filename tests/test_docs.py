@@ -1,17 +1,19 @@
 """What the manual shows, it does."""
 
+import json
 import re
 import shlex
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.programs import ROOT, run
-from support.rules import reason_for
+from support.programs import ROOT, SECUREBROKER, protoc, run
+from support.rules import judge
 
+from securebroker.cli import main
 from securebroker.config.line import SWITCHES
-from securebroker.constraints import parse_constraints
-from securebroker.constraints.validators import VALIDATORS
+from securebroker.constraints.validators import RULE_NAMES
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -40,19 +42,64 @@ def test_sdk_example_prints_what_its_comments_say(tmp_path):
     )
 
 
-def test_constraints_example_gives_the_refusal_shown():
-    constraints = parse_constraints(example("docs/constraints.md", "ini"), "constraints.ini", Path())
-    reason = reason_for(constraints, "sensors/7/temp", b"300")
-    assert f"`{reason}`" in (ROOT / "docs/constraints.md").read_text()
+def fences(page):
+    """The language, any file name, and the text of each example."""
+    return re.findall(r"^```(\w+) ?(\S*)\n(.*?)^```", (ROOT / page).read_text(), re.DOTALL | re.MULTILINE)
+
+
+def verdict_on(topic, payload, capsys):
+    options = re.match(r"(--hex |--retain |--java \w+ |)(.*)", payload)
+    with pytest.raises(SystemExit):
+        main(["constraints", "test", "--json", topic, *options[1].split(), "--", options[2]])
+    printed = capsys.readouterr()
+    assert printed.err == ""
+    result = json.loads(printed.out)
+    return "refuse" if not result["accepted"] else "warn" if result["reason"] else "pass", result["reason"]
+
+
+def test_every_example_of_the_language_gives_the_verdicts_shown(capsys, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    examples = fences("docs/constraints.md")
+    for (language, name, text), following in pairwise([*examples, None]):
+        if language != "text":
+            assert name or following[0] == "text"
+            Path(name or "constraints.ini").write_text(text)
+        if language == "protobuf":
+            Path(name).with_suffix(".desc").write_bytes(protoc(Path(), "--include_imports", name))
+        for line in text.splitlines() if language == "text" else ():
+            verdict, topic, payload, reason = re.fullmatch(r"(\w+) +(\S+) *(.*?)(?: +=> (.*))?", line).groups()
+            given, why = verdict_on(topic, payload, capsys)
+            assert (given, reason and why) == (verdict, reason), line
+
+
+def test_table_of_types_is_right():
+    table = re.search(r"\| Type \| Passes.*?\n\n", (ROOT / "docs/constraints.md").read_text(), re.DOTALL)[0]
+    rows = re.findall(r"\| `(\w+)` \|(.*)\|(.*)\|", table)
+    assert len(rows) == 8
+    for name, *cells in rows:
+        good, bad = (re.findall("`(.*?)`", cell) for cell in cells)
+        assert [payload for payload in good + bad if not judge(f"type={name}", payload.encode())] == good
+
+
+def test_changing_rules_goes_as_shown(site):
+    def timeless(text):
+        return re.sub(r"\S+T\S+Z", "TIME", text)
+
+    for language, name, text in fences("docs/changing-rules.md"):
+        if language != "console":
+            Path(name).write_text(text)
+        for command, output in re.findall(r"\$ (.*)\n([^$]*)", text) if language == "console" else ():
+            command = re.sub("^securebroker", shlex.join(SECUREBROKER), command)
+            assert timeless(run("-c", f"{command} 2>&1", command=["sh"], cwd=Path()).stdout) == timeless(output)
 
 
 def test_every_switch_and_rule_is_described():
     text = "".join(page.read_text() for page in PAGES)
-    names = [f"`{name}`" for switch in SWITCHES for name in switch.names] + [f"`{name}=" for name in VALIDATORS]
+    names = [f"`{name}`" for switch in SWITCHES for name in switch.names] + [f"`{name}=" for name in RULE_NAMES]
     assert [name for name in names if name not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\(([^)#]+)", page.read_text())
+    links = re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
