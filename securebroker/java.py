@@ -85,6 +85,8 @@ def text_to_java(text: str, java_class: str) -> bytes:
         if name == "Boolean":
             return to_java({"true": True, "false": False}[text.strip().lower()], name)
         value = text if name in ("String", "Character") else float(text) if name in ("Float", "Double") else int(text)
+        if not isinstance(value, str) and ("_" in text or (abs(value) == math.inf and "inf" not in text.lower())):
+            raise ValueError
     except (KeyError, ValueError):
         raise ConfigError(f"a Java {name} cannot hold {quoted(text, 40)}") from None
     return to_java(value, name)

@@ -34,3 +34,8 @@ class Envelope(Struct, array_like=True, gc=False):
 def sizes(messages: Iterable[Envelope]) -> list[int]:
     """What each message counts for against a limit in bytes."""
     return [len(message.payload) + len(message.topic) + len(message.properties) for message in messages]
+
+
+def trial_message(topic: str, payload: bytes, retain: bool) -> Envelope:
+    """One that nobody sent, with all that rules look at."""
+    return Envelope(topic, payload, 0, retain, "", "", 0)

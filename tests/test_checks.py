@@ -8,6 +8,7 @@ import pytest
 from support.rules import judge
 
 from securebroker import Client, ConfigError, Rejected
+from securebroker.constraints import parse_constraints
 
 
 @pytest.fixture(autouse=True)
@@ -31,6 +32,10 @@ def test_check_gets_the_topic_and_the_payload():
         ("pass", "None from the check, which must return True to accept"),
         ("return 'too hot'", "'too hot' from the check, which must return True to accept"),
         ("raise ValueError('too\\nhot')", r"ValueError: too\nhot"),
+        (
+            "return type('Odd', (), {'__repr__': lambda _: 'x' * 999})()",
+            "xxxxxxxxxxxxx...xxxxxxxxxxxxxx from the check, which must return True to accept",
+        ),
         ("raise SystemExit", "SystemExit"),
         ("return valid(topic, payload)", "RecursionError: maximum recursion depth exceeded"),
     ],
@@ -77,8 +82,17 @@ def test_unusable_check_stops_loading(target, source, message):
         judge(f"check={target}", b"")
 
 
-def test_payload_that_makes_a_check_run_away_is_refused_and_the_broker_goes_on(launch):
-    Path("checks.py").write_text("import re\ndef valid(topic, payload): return bool(re.match(b'(a+)+$', payload))")
+def test_module_beside_another_constraints_file_is_not_found():
+    assert judge_by("return True") is None
+    Path("new").mkdir()
+    with pytest.raises(ConfigError, match="no installed module 'checks'"):
+        parse_constraints("t { check=checks:valid }", "new.ini", Path("new"))
+
+
+@pytest.mark.parametrize("ending", ["finally: pass", "except: return True"])
+def test_payload_that_makes_a_check_run_away_is_refused_and_the_broker_goes_on(launch, ending):
+    body = f"    try: return bool(re.match(b'(a+)+$', payload))\n    {ending}"
+    Path("checks.py").write_text(f"import re\ndef valid(topic, payload):\n{body}")
     Path("constraints.ini").write_text("t { check=checks:valid }")
     with Client(launch().url) as client:
         with pytest.raises(Rejected, match="no answer from the check within 1 s"):

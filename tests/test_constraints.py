@@ -129,8 +129,14 @@ def test_refusal_names_the_field_and_shows_what_came(rule, payload, got):
     assert judge(rule, payload) == f"constraints.ini:3 t: {rule}, got {got}"
 
 
+def test_json_has_a_bound_on_values_and_none_on_the_commas_in_its_strings():
+    assert "JSON of more than 200000 values" in judge("type=json", json.dumps([[0]] * 150_000).encode())
+    assert judge("type=json", json.dumps(['",['] * 150_000).encode()) is None
+
+
 def test_pattern_is_not_tried_where_it_could_take_long():
     assert judge("pattern=[ab]*a[ab]{900}", b"a" * 1000) is None
+    assert judge(r"pattern=\pL{1,64}:.*", "é:".encode() * 100_000) is None
     assert "is tried on at most" in judge("pattern=[ab]*a[ab]{900}", b"a" * 2**20)
 
 
@@ -206,6 +212,10 @@ def test_missing_file_is_an_error_and_an_empty_one_is_not(tmp_path):
         ("field.a..b=int", "'a..b' is not a path"),
         ("field.a[*].b=int", "for every item, use a schema"),
         ("field.a\u200b=int", "holds an invisible character"),
+        ("field.a/b=int", "write one such as a.b"),
+        ('also=x field["a"]=int', "write one rule a line"),
+        ("except=a/x,\nb/y", "a list stays on one line"),
+        ("// why", "a comment starts with # or ;"),
         ("field.a=string", "unknown type 'string'; use one of int, float, text"),
         ("field.a=0..5", "write a type first"),
         ("field.a=int 0-5", "'0-5' is not a range"),
@@ -261,6 +271,12 @@ def test_bad_rule_stops_loading(rule, message):
         ("t {\nrequired=a\ntype=array\n}", "t can never pass"),
         ("t { field.a=int 5..1 }", "no number is in this range"),
         ("t {\ntype=json ; field.a=int\n}", "; starts a comment"),
+        ("t {\nenum=on ;off\n}", "divide items with commas"),
+        ("s/:id/t { min=0 }", "the wildcards are + and #"),
+        (
+            "[#] { max_length=5 }\nt { max_length=9 }",
+            ":2: max_length=9 has no effect, as max_length=5 on line 1 applies",
+        ),
         ("t { enum=on|off }", "this is one item"),
         ("t { enum=[on,off] }", "the brackets are part of the items"),
         ('t { enum="on,off" }', "this is 2 items"),

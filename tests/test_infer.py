@@ -71,7 +71,8 @@ def test_they_do_so_also_when_there_are_too_many_fields_to_keep(messages):
     ("payloads", "rules"),
     [
         ([b"21", b"22"], ["type=float"]),
-        ([b"21"] * 20, ["type=int"]),
+        ([b"21", b"22"] * 10, ["type=int"]),
+        ([b"21"] * 20, ["type=float"]),
         ([b"21.5", b"22", b"unavailable", b""], ["type=float", 'also="",unavailable']),
         ([b"true"], ["type=bool"]),
         ([b"on", b"off"], ["type=text", "max_length=1KiB"]),

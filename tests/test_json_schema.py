@@ -62,6 +62,12 @@ def test_bad_schema_stops_loading(text, message):
         ({"format": "datetime"}, "datetime"),
         ({"required": ["a"]}, 'add "type": "object"'),
         ({"$schema": DRAFT_7, "items": {"$ref": "#", "minimum": 1}}, "'minimum' at '#/items' is ignored beside $ref"),
+        ({"$schema": DRAFT_7, "prefixItems": [{}]}, "is not in this schema's draft"),
+        ({"prefixItems": [{}], "additionalItems": False}, "after prefixItems, write items"),
+        ({"then": False}, "checks nothing without 'if'"),
+        ({"type": "array", "minLength": 3}, "'minLength' at '#' is for the type string"),
+        ({"type": ["integer", "null"], "maximum": 3}, None),
+        ({"$schema": DRAFT_7, "$defs": {"a": {"anyOf": 1}}}, None),
         ({"type": "object", "x-owner": "me", "properties": {"anything": {"default": {"at": "all"}}}}, None),
     ],
 )
@@ -95,6 +101,36 @@ def test_unique_items(items, unique):
     assert judge_by_schema({"uniqueItems": False}, f"[{items}]".encode()) is None
 
 
+@pytest.mark.parametrize(
+    ("schema", "document"),
+    [
+        ({"anyOf": [{"additionalProperties": {"items": False}}, {"type": "null"}]}, {"k" * 100_000: [1] * 1000}),
+        (
+            {"type": "array", "allOf": [{"items": {"$ref": "#"}}, {"items": {"$ref": "#"}}]},
+            [json.loads("[" * 40 + "]" * 40), 1],
+        ),
+    ],
+    ids=["long path", "many ways down"],
+)
+def test_small_document_that_is_costly_to_explain_is_only_refused(schema, document):
+    assert "too large or deep to say where" in judge_by_schema(schema, json.dumps(document).encode())
+
+
+@pytest.mark.parametrize("wrap", [lambda schema: schema, lambda schema: {"not": schema}])
+def test_work_on_unique_items_is_bounded_over_the_whole_document(wrap):
+    schema = {"$defs": {"a": {"uniqueItems": True, "items": {"$ref": "#/$defs/a"}}}, **wrap({"$ref": "#/$defs/a"})}
+    payload = b"[0," * 90 + json.dumps(list(range(10_000))).encode() + b"]" * 90
+    assert "values to compare for uniqueItems" in judge_by_schema(schema, payload)
+
+
+@pytest.mark.parametrize(
+    ("step", "good", "bad"), [(0.01, '0.07, 1e308, -3, true, "a"', "0.075"), (3, "9.0, 0, 3" + "0" * 400, "1e308")]
+)
+def test_multiple_of(step, good, bad):
+    assert judge_by_schema({"items": {"multipleOf": step}}, f"[{good}]".encode()) is None
+    assert f"is not a multiple of {step}" in judge_by_schema({"multipleOf": step}, bad.encode())
+
+
 def test_schema_never_goes_to_the_network():
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.setblocking(False)
@@ -122,11 +158,13 @@ def test_schema_refers_to_files_beside_it_however_they_are_saved(own_id):
         ("absent.json", "absent.json: No such file"),
         ("broken.json", "broken.json:1:2: not JSON"),
         ("wrong.json", r"here or in wrong\.json"),
+        ("vague.json", "uniqueItems must be true or false"),
         ("file://localhost/s.json", "is never fetched"),
     ],
 )
 def test_bad_reference_stops_loading(reference, message):
     Path("broken.json").write_text("{")
+    Path("vague.json").write_text('{"uniqueItems": "true"}')
     Path("wrong.json").write_text('{"type": "objet"}')
     with pytest.raises(ConfigError, match=message):
         judge_by_schema({"$ref": reference}, b"1")

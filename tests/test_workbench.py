@@ -9,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support.rules import load, reason_for, violation_of
 
-from securebroker.workbench.captures import trial_message
+from securebroker.message import trial_message
+from securebroker.topics import covers
 from securebroker.workbench.compare import compare
 from securebroker.workbench.explain import explain
 
@@ -36,12 +37,20 @@ def changes(old, new):
             ["t tightens: field.a=float 0..9 becomes field.a=int 1..9"],
         ),
         ("t { required=a }", "t { required=a,b }", ["t tightens: required=b now applies"]),
-        ("a/1 { max=5 }", "a/+ { max=5 }", ["a/+ tightens: max=5 now applies"]),
+        ("a/1 { max=5 }", "a/+ { max=5 }", ["a/+ tightens: max=5 now applies (it already did under a/1)"]),
+        ("a/# { max=5 }", "a/+ { max=5 }", ["a/# loosens: max=5 no longer applies (it still does under a/+)"]),
+        ("t { required=a.b }", "t { required=a }", ["t loosens: required=a.b no longer applies"]),
+        ("t { field.a=int 0..5 }", "t { field.a=int 0.. | field.a=int ..5 }", []),
+        (
+            "[#] { max=5 | except=a/+ } | [#] { max=5 | except=+/b }",
+            "[#] { max=5 }",
+            ["a/b tightens: max=5 now applies"],
+        ),
         ("a/# { max=5 }", "a/# { max=5 | except=+/x }", ["a/x loosens: max=5 no longer applies"]),
         (
             "a/+ { max=5 }",
             "[#] { max=5 | except=+/1 }",
-            ["a/1 loosens: max=5 no longer applies", "# tightens: max=5 now applies"],
+            ["a/1 loosens: max=5 no longer applies", "# tightens: max=5 now applies (it already did under a/+)"],
         ),
         (
             "t { max=5 | also=a }",
@@ -57,6 +66,11 @@ def test_diff_goes_by_meaning(old, new, expected):
     assert changes(old, new) == expected
 
 
+@pytest.mark.parametrize(("rule", "end"), [("enum", ",b"), ("pattern", "|b")])
+def test_change_at_the_end_of_a_long_rule_is_seen(rule, end):
+    assert changes(f"t {{ {rule}={'a' * 300}{end} }}", f"t {{ {rule}={'a' * 300} }}") != []
+
+
 def test_schemas_are_compared_by_content():
     Path("a.json").write_text('{"maximum": 1, "minimum": 0}')
     Path("b.json").write_text('{"minimum": 0,\n"maximum": 1}')
@@ -64,7 +78,7 @@ def test_schemas_are_compared_by_content():
     old = load("t { schema=a.json }")
     Path("a.json").write_text("{}")
     assert [change.detail for change in compare(old, load("t { schema=a.json }"))] == [
-        "schema=a.json differs in its file"
+        "schema=a.json is not what it was"
     ]
 
 
@@ -82,10 +96,11 @@ MESSAGES = list(product(["a", "a/x", "a/y", "b/x", "b/y"], PAYLOADS, [False, Tru
 @given(BLOCKS, BLOCKS, BLOCKS)
 def test_diff_reports_every_change_of_a_verdict(shared, removed, added):
     old, new = load("".join(shared + removed)), load("".join(shared + added))
-    effects = {change.effect for change in compare(old, new)}
-    verdicts = {(bool(reason_for(old, *message)), bool(reason_for(new, *message))) for message in MESSAGES}
-    assert (False, True) not in verdicts or effects & {"tightens", "changes"}
-    assert (True, False) not in verdicts or effects & {"loosens", "changes"}
+    found = list(compare(old, new))
+    for message in MESSAGES:
+        effects = {change.effect for change in found if covers(change.filter, message[0])}
+        before, after = (bool(reason_for(constraints, *message)) for constraints in (old, new))
+        assert before == after or effects & {"tightens" if after else "loosens", "changes"}
     assert list(compare(new, new)) == []
 
 
@@ -107,12 +122,15 @@ def test_explanation_agrees_with_the_broker(blocks, message):
         ("t 5 --constraints other.ini", 0, "accepted, and recorded as a warning: other.ini:2 t: max=1, got 5"),
         ("u x", 0, "accepted: no block matches this topic"),
         ("$SYS/x x", 1, "refused: $SYS/ is reserved for the broker"),
+        ("t 5 --strict", 0, "accepted"),
+        ("t 5 --strict --constraints odd.ini", 2, "--strict allows no warnings"),
         ("t/+ x", 2, "only a subscription may use"),
         ("t --hex 5", 2, "pairs of hexadecimal digits, such as 08e807"),
     ],
 )
 def test_test_command_needs_no_broker(cli, arguments, code, last_line):
     Path("constraints.ini").write_text("t { min=0 }\nj { class=java.lang.Long }\nc { retain=never }")
+    Path("odd.ini").write_text("t {}")
     Path("other.ini").write_text("t { mode=warn\nmax=1 }")
     done = cli("constraints", "test", *arguments.split())
     assert done.returncode == code

@@ -3,7 +3,7 @@
 import typer
 
 from .options import AsJson, Connection, with_groups
-from .output import remark, say, say_json
+from .output import remark, say, say_json, warn_of
 
 app = typer.Typer()
 
@@ -22,8 +22,7 @@ def reload(as_json: AsJson = False, *, connection: Connection) -> None:
             say_json(part)
         elif part["loaded"]:
             say(f"reloaded {part['detail']}")
-            for warning in part["warnings"]:
-                remark(f"warning: {warning}")
+            warn_of(part["warnings"])
         else:
             remark(f"error: kept the last good {part['name']}: {part['detail']}")
     raise typer.Exit(not all(part["loaded"] for part in parts))

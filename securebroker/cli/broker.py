@@ -1,7 +1,6 @@
 """Commands that set up, check and run a broker."""
 
 import logging
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,8 @@ from ..config.line import LISTENER_CLASSES, SWITCHES, listener_class, load_setti
 from ..config.scaffold import write_templates
 from ..errors import ConfigError
 from ..logs import log
+from .options import Strict
+from .output import warn_of
 
 if TYPE_CHECKING:
     from ..server.service import Service
@@ -56,13 +57,12 @@ def init() -> None:
 
 
 @app.command("check", context_settings=_TAKES_A_LINE, options_metavar="[file NAME | CLASSNAME SWITCHES]")
-def check(context: typer.Context) -> None:
+def check(context: typer.Context, strict: Strict = False) -> None:
     """Load everything, start nothing, and print the rules as understood."""
     service = _load(context.args)
     for line in service.describe():
         print(line)
-    for warning in service.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+    warn_of(service.warnings, strict=strict)
 
 
 @app.command("file", context_settings=_TAKES_A_LINE, options_metavar="NAME")

@@ -16,13 +16,13 @@ from ..config.line import DEFAULT_FILE, load_settings
 from ..config.settings import Settings
 from ..errors import ConfigError, SecureBrokerError, Timeout
 from ..logs import printable, quoted
+from ..message import Envelope, trial_message
 from ..topics import matches
-from .options import AsJson, Connection, Encoding, seconds, with_groups
-from .output import remark, say, say_json, until_interrupted
+from .options import AsJson, Connection, Encoding, Strict, seconds, with_groups
+from .output import remark, say, say_json, until_interrupted, warn_of
 
 if TYPE_CHECKING:
     from ..constraints import Constraints
-    from ..message import Envelope
     from ..workbench.compare import Change
     from ..workbench.infer import Sample
 
@@ -44,11 +44,6 @@ def _load(path: Path | None) -> "Constraints":
     return load_constraints(path or in_force)
 
 
-def _warn_of(constraints: "Constraints") -> None:
-    for warning in constraints.warnings:
-        remark(f"warning: {warning}")
-
-
 @app.command("test")
 @with_groups
 def test(
@@ -56,6 +51,7 @@ def test(
     payload: Annotated[str | None, typer.Argument(metavar="[PAYLOAD]", help="Else all of standard input.")] = None,
     retain: Annotated[bool, typer.Option("--retain", "-r", help="As a retained publish.")] = False,
     rules: Rules = None,
+    strict: Strict = False,
     as_json: AsJson = False,
     *,
     encoding: Encoding,
@@ -68,11 +64,11 @@ def test(
     """
     from ..client.arguments import check_topic
     from ..constraints import time_limit_on_checks
-    from ..workbench.captures import trial_message
     from ..workbench.explain import explain
 
     check_topic(topic)
-    _warn_of(constraints := _load(rules))
+    constraints = _load(rules)
+    warn_of(constraints.warnings, strict=strict)
     message = trial_message(topic, encoding.payload(payload), retain)
     with time_limit_on_checks():
         explanation = explain(constraints, message)
@@ -147,6 +143,7 @@ def diff(
     capture: Capture = None,
     rules: Rules = None,
     offline: Annotated[bool, typer.Option("--offline", help="Do not ask the broker for retained messages.")] = False,
+    strict: Strict = False,
     as_json: AsJson = False,
     *,
     connection: Connection,
@@ -166,7 +163,7 @@ def diff(
     if not os.path.exists(new_file):
         raise ConfigError(f"there is no {new_file.absolute()}")
     old, new = _load(rules), _load(new_file)
-    _warn_of(new)
+    warn_of(new.warnings, strict=strict)
     changes, impact = list(compare(old, new)), Impact(old, new)
     effects = filter(None, starmap(impact.of, _messages(capture, None if offline else connection)))
     with time_limit_on_checks():
@@ -192,7 +189,7 @@ def _show_changes(changes: list["Change"]) -> None:
             say(f"  {change.effect:<10}{change.detail}")
 
 
-def _messages(capture: Path | None, connection: Connection | None) -> Iterator[tuple[str, "Envelope"]]:
+def _messages(capture: Path | None, connection: Connection | None) -> Iterator[tuple[str, Envelope]]:
     from ..workbench.captures import message_of, read_capture
 
     if capture:

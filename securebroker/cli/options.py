@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..client.admin import Administrator
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Exit 2 if there are warnings.")]
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,20 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import typer
 
-from ..errors import SecureBrokerError
+from ..errors import ConfigError, SecureBrokerError
 from ..logs import printable
+
+
+class ReaderGone(typer.Exit):
+    """Ends a command quietly, and not with 0, since that could pass for its verdict."""
+
+    def __init__(self) -> None:
+        super().__init__(1)
 
 
 def say(line: str) -> None:
@@ -19,7 +26,7 @@ def say(line: str) -> None:
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python tries again as it exits
         if isinstance(error, BrokenPipeError):  # the reader has all that it wants
-            raise typer.Exit from None
+            raise ReaderGone from None
         raise SecureBrokerError(f"cannot write the output: {error.strerror}") from None
 
 
@@ -34,9 +41,16 @@ def remark(line: str) -> None:
     print(printable(line, 4000), file=sys.stderr)
 
 
+def warn_of(warnings: Sequence[str], *, strict: bool = False) -> None:
+    for warning in warnings:
+        remark(f"warning: {warning}")
+    if strict and warnings:
+        raise ConfigError("--strict allows no warnings")
+
+
 @contextmanager
 def until_interrupted() -> Iterator[None]:
-    """For a command whose normal end is Ctrl-C or SIGTERM."""
+    """For a command whose normal end is Ctrl-C, SIGTERM, or its reader having enough."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with suppress(KeyboardInterrupt):
+    with suppress(KeyboardInterrupt, ReaderGone):
         yield

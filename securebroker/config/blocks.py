@@ -123,6 +123,10 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
     header = next(_word(str(token), token, source) for token in reversed(seen) if token.type == "HEADER")
     unclosed = f"the block {quoted(header.text)} of line {header.line} is not closed"
     match seen[-1].type:
+        case "HEADER" | "NAME" if last.text.startswith(("//", "/*")):
+            return last.error("a comment starts with # or ;")
+        case "NAME" if seen[-2].type == "VALUE" and seen[-2].endswith(","):
+            return last.error("a list stays on one line; also, except and required can be repeated")
         case "HEADER" if "=" in last.text:
             return last.error(f"the rule {quoted(last.text)} is outside a block; put it between {{ and }}{_hint(text)}")
         case "HEADER":

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 from ..logs import quoted
 from .blocks import Word
 
-_QUOTED = r""""[^"]*"|'[^']*'"""
-_ITEM = re.compile(rf"""\s*+(?:({_QUOTED})\s*|(?!["'\u201c\u2018])((?:\[(?:{_QUOTED})\]|[^,])*+))(?:,|$)""")
-_NEEDS_NO_QUOTES = re.compile(r"[\w$+.:/@-][\w$+.:/@#-]*")
+QUOTED = r""""[^"]*"|'[^']*'"""
+_ITEM = re.compile(rf"""\s*+(?:({QUOTED})\s*|(?!["'\u201c\u2018])((?:\[(?:{QUOTED})\]|[^,])*+))(?:,|$)""")
+_NEEDS_NO_QUOTES = re.compile(r"[\w$+.:/@-][\w$+.:/@#-]*(?<![/:])")
 
 
 def read_list(value: Word) -> list[str]:

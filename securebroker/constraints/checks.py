@@ -33,19 +33,26 @@ class _Alarm:
     """Only a signal interrupts a sleep or a runaway `re`, and only a process's main thread gets one."""
 
     def __init__(self) -> None:
-        self.is_installed = self._is_set = False
+        self.is_installed = self.has_rung = self._is_set = False
 
     def ring(self, *_: object) -> None:
         if self._is_set:
+            self.has_rung = True
             raise _TooSlow
 
-    def set(self, seconds: float) -> None:
+    def set(self) -> None:
         if self.is_installed:
-            self._is_set = seconds > 0
-            signal.setitimer(signal.ITIMER_REAL, seconds)
+            self._is_set, self.has_rung = True, False
+            signal.setitimer(signal.ITIMER_REAL, TIME_LIMIT_S, TIME_LIMIT_S / 10)  # again, for a bare `except`
+
+    def clear(self) -> None:
+        if self.is_installed:
+            self._is_set = False
+            signal.setitimer(signal.ITIMER_REAL, 0)
 
 
 _alarm = _Alarm()
+_folders_on_path: list[Path] = []
 
 
 @contextmanager
@@ -59,7 +66,7 @@ def time_limit_on_checks() -> Iterator[None]:
     try:
         yield
     finally:
-        _alarm.is_installed = False
+        _alarm.is_installed = _alarm.has_rung = False
         signal.signal(signal.SIGALRM, previous)
 
 
@@ -84,6 +91,7 @@ class Checks:
         path = self._folder.joinpath(*name.split(".")).with_suffix(".py")
         if str(self._folder) not in sys.path:
             sys.path.append(str(self._folder))
+            _folders_on_path.append(self._folder)
         importlib.invalidate_caches()
         try:
             source = read_text(path, "the module")
@@ -92,13 +100,21 @@ class Checks:
                 raise
             source = None
         try:
-            return (importlib.import_module(name), "") if source is None else (_execute(name, source, path), source)
+            return (_import(name), "") if source is None else (_execute(name, source, path), source)
         except (Exception, SystemExit) as error:
             if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
                 raise ValueError(f"there is no {path}, and no installed module {quoted(name)}") from None
             lines = [frame.lineno for frame in extract_tb(error.__traceback__) if frame.filename == str(path)]
             where = f"{path}:{lines[-1]}" if lines else quoted(name)
             raise ValueError(f"loading {where} raised {_describe(error)}") from None
+
+
+def _import(name: str) -> ModuleType:
+    module = importlib.import_module(name)
+    beside_another_file = [str(folder.joinpath(*name.split(".")).with_suffix(".py")) for folder in _folders_on_path]
+    if getattr(module, "__file__", None) in beside_another_file:  # a broker that has only this file would not find it
+        raise ModuleNotFoundError(name=name)
+    return module
 
 
 def _execute(name: str, source: str, path: Path) -> ModuleType:
@@ -128,21 +144,25 @@ def _function(module: ModuleType, name: str) -> Callable[[str, bytes], object]:
 def _run(function: Callable[[str, bytes], object], message: Envelope) -> bool:
     try:
         try:
-            _alarm.set(TIME_LIMIT_S)
-            result = function(message.topic, message.payload)
+            _alarm.set()
+            objection = _objection(function(message.topic, message.payload))
         finally:
-            _alarm.set(0)
+            _alarm.clear()
     except KeyboardInterrupt:
         raise
-    except _TooSlow:
-        raise Unreadable(f"no answer from the check within {TIME_LIMIT_S:g} s") from None
     except BaseException as error:
-        raise Unreadable(_describe(error)) from None
-    # None and a text could each mean either verdict, and a guess would let bad messages through unnoticed.
-    if result is not True:
-        advice = "" if result is False else ", which must return True to accept"
-        raise Unreadable(f"{printable(short_repr(result))} from the check{advice}")
+        objection = _describe(error)
+    if _alarm.has_rung:
+        objection = f"no answer from the check within {TIME_LIMIT_S:g} s"
+    if objection:
+        raise Unreadable(objection)
     return True
+
+
+def _objection(result: object) -> str | None:
+    """None and a text could each mean either verdict, and a guess would let bad messages through unnoticed."""
+    advice = "" if result is False else ", which must return True to accept"
+    return None if result is True else f"{printable(short_repr(result))} from the check{advice}"
 
 
 def _describe(error: BaseException) -> str:

@@ -12,7 +12,7 @@ from .validator import ANY, INTS, NUMBERS, Domain, Range, Validator
 
 FieldPath = tuple[str, ...]
 
-_KEY = r"""[^\s.,=#;{}\[\]*"'\u201c\u2018]+"""
+_KEY = r"""[^\s./,=#;{}\[\]*"'\u201c\u2018]+"""
 _BRACKETS = r"""\[(?:([0-9]+)|"([^"]*)"|'([^']*)')\]"""
 _STEP = re.compile(rf"\.({_KEY})|\.?{_BRACKETS}")
 _INDEX = re.compile("[0-9]{1,9}")
@@ -71,6 +71,7 @@ def required(path_text: str) -> Validator:
         lambda document: find(document, path) is not None,
         lambda _: f"no value at {quoted(write_path(path))}",
         _AN_OBJECT,
+        requires=path,
         meaning=("required", path),
     )
 
@@ -97,6 +98,7 @@ def field(path_text: str, text: str) -> Validator:
         _AN_OBJECT,
         ["no number is in this range; write the lower bound first"] if low > high else [],
         field=(path, Domain(kinds, values=values)),
+        meaning=(path, kinds, values),
     )
 
 

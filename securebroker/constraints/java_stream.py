@@ -9,10 +9,9 @@ from dataclasses import dataclass, field
 from ..java import HEADER
 from ..logs import printable
 from .java_types import BOXED, is_final, supertypes, unwrap_proxy
-from .readers import Unreadable, excerpt
+from .readers import MAX_VALUES, Unreadable, excerpt
 
 MAX_DEPTH = 100  # objects within objects; a deeper stream is refused
-MAX_STEPS = 200_000  # values and class levels in one stream, about 0.1 s of work; a larger one is refused
 
 _FIRST_HANDLE = 0x7E0000
 _NULL, _REFERENCE, _CLASS_DESC, _OBJECT, _STRING, _ARRAY, _CLASS, _BLOCK, _END_BLOCK = range(0x70, 0x79)
@@ -92,8 +91,8 @@ class _Walker:
         self._steps += count
         if depth > MAX_DEPTH:
             raise Unreadable(f"a Java object nested more than {MAX_DEPTH} deep")
-        if self._steps > MAX_STEPS:
-            raise Unreadable(f"a Java object of more than {MAX_STEPS} parts")
+        if self._steps > MAX_VALUES:
+            raise Unreadable(f"a Java object of more than {MAX_VALUES} parts")
 
     def _referent(self) -> _Class | str | None:
         index = self._number(4) - _FIRST_HANDLE

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, product
 
 from ..config.blocks import Block
 from ..config.lists import doubts_about_list
@@ -16,13 +16,16 @@ MAX_COMPARED_RULES = 50  # the work grows with the square, so further rules of o
 # A filter with one of these is legal, but is more likely a slip that would guard nothing.
 _ODD_HEADERS = {
     re.compile(r"^\$share/"): "no message is published to $share/; write the topics' own filter",
-    re.compile(r"[*{}<>]"): "that is no wildcard; the wildcards are + and #",
+    re.compile(r"[*{}<>]|/:\w"): "that is no wildcard; the wildcards are + and #",
     re.compile(r"[/:]$"): "this matches only topics that end in that character",
     re.compile(r"[\s,;=\[\]\\]"): "all of this is one filter, with levels divided by /",
 }
 _LOST_IN_A_COMMENT = {
     re.compile(rf"^\s*#\s*\{{\s*{A_RULE}", re.IGNORECASE): "this line is a comment; for every topic write [#]",
     re.compile(rf"^\s*[^\s#;][^#]*\s;\s*{A_RULE}", re.IGNORECASE): "; starts a comment; write one rule a line",
+    re.compile(
+        r"^\s*(?:also|enum|except|required)\s*=[^#\"']*\s;\s*\S+\s*$", re.IGNORECASE
+    ): "; starts a comment; divide items with commas",
 }
 
 
@@ -63,7 +66,7 @@ def _about_the_block(block: RuleBlock) -> Iterator[str]:
             yield f"except={skipped} matches no topic of {name}; write the filter in full, from its first level"
         elif "*" in skipped:
             yield f"except={skipped}: * is no wildcard; the wildcards are + and #"
-    if any(rule.also - {b""} and rule.text.lower() == "retain=never" for rule in block.rules):
+    if any(rule.also - {b""} and rule.name == "retain" for rule in block.rules):
         yield f"the payloads of 'also' may be retained in {name}; give retain=never a block of its own"
 
 
@@ -77,6 +80,7 @@ def _contradictions(constraints: Constraints) -> Iterator[str]:
             for rule in block.rules
             if not rule.only_warns and not rule.also
         ][:MAX_COMPARED_RULES]
+        yield from (f"{constraints.source}:{doubt}" for doubt in _vain_overrides(topic_filter, rules))
         if not any(rule.validator.choices for rule in rules) and not domain_of(rules).is_empty:
             continue
         pairs = combinations(rules, 2)
@@ -85,6 +89,18 @@ def _contradictions(constraints: Constraints) -> Iterator[str]:
             yield (
                 f"{constraints.source}:{rule.line}: {topic_filter} can never pass: {rule.text} contradicts "
                 f"{other.text} on line {other.line}, so every message is refused"
+            )
+
+
+def _vain_overrides(topic_filter: str, rules: list[Rule]) -> Iterator[str]:
+    """Elsewhere a narrower section often overrides a wider one. Here both hold."""
+    wider = [rule for rule in rules if rule.filter != topic_filter and rule.name.startswith(("min", "max"))]
+    for other, rule in product(wider, rules):
+        own, theirs = rule.validator.domain, other.validator.domain
+        if rule.filter == topic_filter and rule.name == other.name and theirs <= own and theirs != own:
+            yield (
+                f"{rule.line}: {rule.text} has no effect, as {other.text} on line {other.line} applies too; "
+                f"add except={topic_filter} there"
             )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..config.blocks import Block, Setting, Word, parse_blocks
-from ..config.lists import read_list
+from ..config.lists import QUOTED, read_list
 from ..config.text import read_text, tidy
 from ..errors import did_you_mean
 from ..logs import printable, quoted
@@ -18,7 +18,6 @@ from .validators import A_RULE, MODIFIERS, RULE_NAMES, VALIDATORS, Context
 
 _FIELD = re.compile(r"field(?:\.|(?=\[))(.*)", re.IGNORECASE)
 _SECOND_RULE = re.compile(rf"[\s,;]{A_RULE}", re.IGNORECASE)
-_QUOTED = re.compile(r""""[^"]*"|'[^']*'""")
 _MODES = ("enforce", "warn")
 
 
@@ -56,12 +55,13 @@ class _Loader:
                     given[name] += _modifier(name, value, given[name])
                     modifiers.append((line, f"{name}={printable(value.written)}"))
                 else:
-                    validators += [(line, *built) for built in self._validators(name, value)]
+                    validators += [(line, name, *built) for built in self._validators(name, value)]
             except ValueError as error:
                 raise value.error(f"{printable(name)} for {topic_filter}: {error}") from None
         also, only_warns = frozenset(item.encode() for item in given["also"]), "warn" in given["mode"]
         rules = [
-            Rule(self._file, line, topic_filter, text, built, also, only_warns) for line, text, built in validators
+            Rule(self._file, line, topic_filter, name, text, built, also, only_warns)
+            for line, name, text, built in validators
         ]
         return RuleBlock(topic_filter, block.filter.line, rules, given["except"], modifiers)
 
@@ -94,7 +94,7 @@ def _name(setting: Setting) -> str:
 
 def _check_is_one_rule(value: Word) -> None:
     """A list or a pattern would take a second rule on its line for a part of itself."""
-    if "=" in value.text and (second := _SECOND_RULE.search(_QUOTED.sub("", value.written))):
+    if "=" in value.text and (second := _SECOND_RULE.search(re.sub(QUOTED, "_", value.written))):
         raise ValueError(f"{quoted(second[0][1:])} is part of this value; write one rule a line, or quote the value")
 
 

@@ -10,8 +10,9 @@ from .validator import TEXT, Domain, Validator
 
 # Linear time is still the text's length times the pattern's size. This many steps take about a second at worst,
 # and a payload that could need more is refused.
-MAX_STEPS = 200_000_000
+MAX_STEPS = 100_000_000
 
+_UNICODE_CLASS = re.compile(r"\\[pP](?:\{[^}]*\}|\w)|(\\.)")
 _DOUBTS = {
     re.compile(r"^/.*/[a-z]?$"): "the slashes are part of the pattern (if that is right, put it in quotes)",
     re.compile(r"""^r["'].*["']$|^[\u201c\u2018]"""): "these quotes are part of the pattern; use plain ones, or none",
@@ -24,7 +25,7 @@ def pattern(value: Word) -> Validator:
     if not value.was_quoted and (value.meets_comment or re.search(r"\s[#;]", value.text)):
         raise ValueError('a # or ; after a space may cut a pattern short; quote the pattern, as in pattern="a b" # why')
     compiled = _compile(value.text)
-    max_chars = MAX_STEPS // compiled.programsize
+    max_chars = MAX_STEPS // _size(value.text, compiled)
 
     def accepts(text: str) -> object:
         if len(text) > max_chars:
@@ -32,7 +33,15 @@ def pattern(value: Word) -> Validator:
         return compiled.fullmatch(text.encode())
 
     doubts = [doubt for slip, doubt in _DOUBTS.items() if slip.search(value.written)]
-    return Validator(read_text, accepts, lambda text: excerpt(text.encode()), Domain(TEXT), doubts)
+    return Validator(
+        read_text, accepts, lambda text: excerpt(text.encode()), Domain(TEXT), doubts, meaning=("pattern", value.text)
+    )
+
+
+def _size(text: str, compiled: Any) -> int:
+    """About how many places a match can be at. A class such as \\pL is a large program, but one place."""
+    simpler = _UNICODE_CLASS.sub(lambda found: found[1] or r"\d", text)
+    return int((compiled if simpler == text else _compile(simpler)).programsize)
 
 
 def _compile(text: str) -> Any:

@@ -11,11 +11,13 @@ import msgspec
 from ..logs import printable, quoted
 
 MAX_JSON_DEPTH = 100  # deeper documents are refused: they overflow the stack of schema validation
+MAX_VALUES = 200_000  # in one payload of any format; each costs microseconds, so one with more is refused
 MAX_NUMBER_BYTES = 300  # longer numbers are refused: as floats, integers not much longer are infinite
 EXCERPT_CHARS = 40
 
 _INTEGER = re.compile(rb"[+-]?[0-9]+")
 _DECIMAL = re.compile(rb"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 _decode_json = msgspec.json.Decoder().decode
 _encode_json = msgspec.json.Encoder().encode
 
@@ -74,6 +76,8 @@ def parse_bound(text: str) -> float:
 
 
 def read_json(payload: bytes) -> Any:
+    if (length := len(payload)) > MAX_VALUES:
+        _check_size(payload)
     try:
         document = _decode_json(payload)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -81,7 +85,7 @@ def read_json(payload: bytes) -> Any:
         raise Unreadable(f"{excerpt(payload)}, which is not JSON ({cause})") from None
     except RecursionError:
         raise _too_deep() from None
-    if len(payload) > 2 * MAX_JSON_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_JSON_DEPTH:
+    if length > 2 * MAX_JSON_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_JSON_DEPTH:
         _check_depth(document)
     # The decoder keeps the last of two equal keys, where a subscriber's may keep the first, unvalidated one.
     # A lost key takes a colon with it, so counting colons clears nearly every document without a second parse.
@@ -91,6 +95,14 @@ def read_json(payload: bytes) -> Any:
     if colons and (b"\\u003" in payload or colons != _encode_json(document).count(b":")):
         _check_keys(payload)
     return document
+
+
+def _check_size(payload: bytes) -> None:
+    def values_in(text: bytes) -> int:
+        return text.count(b",") + text.count(b"[") + text.count(b"{")
+
+    if values_in(payload) > MAX_VALUES and values_in(_JSON_STRING.sub(b"", payload)) > MAX_VALUES:
+        raise Unreadable(f"JSON of more than {MAX_VALUES} values")
 
 
 def _too_deep() -> Unreadable:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from ..message import Envelope
+from ..message import Envelope, trial_message
 from ..topics import TopicTree, covers
 from .readers import Unreadable, excerpt
 from .validator import Domain, Validator
@@ -18,7 +18,9 @@ class Rule(Struct, frozen=True):
     """The name alone, as publishers see it and the broker's folders are not their business."""
     line: int
     filter: str
+    name: str
     text: str
+    """Its name and value, for showing. It may be cut short."""
     validator: Validator
     also: frozenset[bytes]
     """The payloads that pass its block anyway."""
@@ -125,5 +127,4 @@ def domain_of(rules: Iterable[Rule]) -> Domain:
 
 def passes(rules: Iterable[Rule], payload: bytes) -> bool:
     """Whether `payload` passes those of `rules` that look at nothing else."""
-    message = Envelope("", payload, 0, False, "", "", 0)
-    return not first_violation([rule for rule in rules if rule.validator.read], message)
+    return not first_violation([rule for rule in rules if rule.validator.read], trial_message("", payload, False))

@@ -55,7 +55,9 @@ class Validator(Struct, frozen=True):
     """Why the rule may not be what its writer meant."""
     field: tuple[tuple[str, ...], Domain] | None = None
     """The path and the domain of the one field that it checks where present."""
+    requires: tuple[str, ...] = ()
+    """The path of the field that it demands."""
     choices: frozenset[bytes] | None = None
     """All the payloads that it accepts, if they can be listed."""
     meaning: Hashable = None
-    """Where the rule's text does not settle that, equal for validators that do the same."""
+    """Equal for validators that do the same, unless an exact `domain` says it all."""

@@ -91,6 +91,7 @@ def _class(name: str) -> Validator:
         lambda instance: f"a {printable(instance.class_name)}",
         Domain(frozenset({name}) if name in FINAL_CLASSES else JAVA),
         _likely_class(name),
+        meaning=("class", name),
     )
 
 
@@ -105,7 +106,7 @@ def _likely_class(name: str) -> list[str]:
 
 def _enum(value: Word) -> Validator:
     choices = frozenset(item.encode() for item in read_list(value))
-    return Validator(bytes, choices.__contains__, excerpt, choices=choices)
+    return Validator(bytes, choices.__contains__, excerpt, choices=choices, meaning=choices)
 
 
 def _retain(word: str) -> Validator:
@@ -130,5 +131,5 @@ VALIDATORS: dict[str, Callable[[Word, Context], Validator]] = {
 }
 MODIFIERS = ("also", "except", "mode")
 RULE_NAMES = (*VALIDATORS, "required", *MODIFIERS)
-A_RULE = rf"(?:{'|'.join(RULE_NAMES)}|field\.[^\s=]+)\s*="
+A_RULE = rf"(?:{'|'.join(RULE_NAMES)}|field[.\[][^=]+)\s*="
 """A regular expression for the start of any rule."""

@@ -11,7 +11,7 @@ from typing import cast
 from ..config.text import read_lines
 from ..errors import ConfigError
 from ..logs import printable
-from ..message import Envelope
+from ..message import Envelope, trial_message
 from ..records import payload_of
 from ..topics import topic_problem
 
@@ -41,11 +41,6 @@ def message_of(record: object) -> Envelope:
     if problem := topic_problem(topic):
         raise ValueError(f"its topic is not one: {problem}")
     return trial_message(topic, payload_of(record), record.get("retain") in (True, 1))
-
-
-def trial_message(topic: str, payload: bytes, retain: bool) -> Envelope:
-    """With all that rules look at."""
-    return Envelope(topic, payload, 0, retain, "", "", 0)
 
 
 def _parse(line: str, place: str) -> Envelope:

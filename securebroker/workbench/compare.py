@@ -1,18 +1,23 @@
 """What one constraints file tightens or loosens against another.
 
 It compares what the rules demand of each filter, not how they are written. A rule counts as kept where the other
-file's rules can be seen to imply it, so what is not reported has not changed.
+file's rules can be seen to imply it, so in doubt there is a report.
 """
 
 from collections.abc import Iterator, Sequence
+from functools import reduce
+from itertools import combinations, starmap
 from typing import Literal, NamedTuple
 
 from msgspec import Struct, structs
 
-from ..constraints import Constraints, Rule
+from ..constraints import Constraints, Rule, RuleBlock
 from ..constraints.readers import excerpt
 from ..constraints.rules import domain_of, passes
-from ..topics import intersection
+from ..constraints.validator import Domain
+from ..topics import covers, intersection
+
+MAX_COMBINED_FILTERS = 100  # the work grows with the square, so further ones are only looked at one by one
 
 Effect = Literal["tightens", "loosens", "changes", "warns"]
 
@@ -29,11 +34,22 @@ class _Side(NamedTuple):
     enforced: list[Rule]
     own: list[Rule]
     """The rules of the blocks under comparison, whatever their mode."""
+    partial: list[Rule]
+    """Rules for a part of the topics, under filters that the other file lacks."""
 
     @staticmethod
-    def of(constraints: Constraints, region: str, topic_filter: str) -> "_Side":
+    def of(constraints: Constraints, region: str, topic_filter: str, unique: list[RuleBlock]) -> "_Side":
         rules = sorted(constraints.rules_for(region), key=lambda rule: rule.line)
-        return _Side([r for r in rules if not r.only_warns], [r for r in rules if r.filter == topic_filter])
+        blocks = [block for block in unique if intersection(block.filter, region) and not covers(block.filter, region)]
+        partial = [rule for block in blocks for rule in block.rules]
+        return _Side([r for r in rules if not r.only_warns], [r for r in rules if r.filter == topic_filter], partial)
+
+    def caveat(self, rule: Rule, wording: str) -> str:
+        """Where it has a rule like one of the other side for a part of the topics."""
+        places = [
+            r.filter for r in self.partial if r.filter != rule.filter and not r.only_warns and _is_among(rule, [r])
+        ]
+        return f" ({wording} under {', '.join(dict.fromkeys(places))})" if places else ""
 
     def beyond(self, other: "_Side") -> list[Rule]:
         """Those of its own rules that demand something which the other side does not."""
@@ -62,13 +78,15 @@ class _Side(NamedTuple):
 
 
 def compare(old: Constraints, new: Constraints) -> Iterator[Change]:
+    gone, come = (_blocks_only_in(*files) for files in ((old, new), (new, old)))
     for topic_filter in old.by_filter | new.by_filter:
         said = set()
         # Where any block makes an exception within the filter, other rules apply than to the rest of it.
         blocks = old.blocks_for(topic_filter) + new.blocks_for(topic_filter)
-        parts = (intersection(skipped, topic_filter) for block in blocks for skipped in block.excepts)
-        for region in dict.fromkeys([topic_filter, *filter(None, parts)]):
-            before, after = _Side.of(old, region, topic_filter), _Side.of(new, region, topic_filter)
+        parts = list(filter(None, (intersection(skipped, topic_filter) for b in blocks for skipped in b.excepts)))
+        overlaps = filter(None, starmap(intersection, combinations(parts[:MAX_COMBINED_FILTERS], 2)))
+        for region in dict.fromkeys([topic_filter, *parts, *overlaps]):
+            before, after = _Side.of(old, region, topic_filter, gone), _Side.of(new, region, topic_filter, come)
             for change in dict.fromkeys([*_rule_changes(before, after), *_also_changes(before, after)]):
                 if change not in said:
                     yield Change(region, *change)
@@ -76,12 +94,16 @@ def compare(old: Constraints, new: Constraints) -> Iterator[Change]:
                     said.add(change)
 
 
+def _blocks_only_in(this: Constraints, other: Constraints) -> list[RuleBlock]:
+    return [block for block in this.blocks if block.filter not in other.by_filter][:MAX_COMBINED_FILTERS]
+
+
 def _rule_changes(old: _Side, new: _Side) -> Iterator[tuple[Effect, str]]:
     added, removed = new.beyond(old), old.beyond(new)
     trials = [rule for rule in new.own if rule.only_warns]
     for rule in added:
         if (earlier := old.counterpart(rule, new)) is None:
-            yield "tightens", f"{rule.text} now applies"
+            yield "tightens", f"{rule.text} now applies{old.caveat(rule, 'it already did')}"
         elif earlier in removed:
             removed.remove(earlier)
             yield "changes", _succession(earlier, rule)
@@ -90,10 +112,12 @@ def _rule_changes(old: _Side, new: _Side) -> Iterator[tuple[Effect, str]]:
     for rule in removed:
         if later := new.counterpart(rule, old):
             yield "loosens", _succession(rule, later)
+        elif _is_among(rule, trials):
+            yield "loosens", f"{rule.text} only warns"
         else:
-            yield "loosens", f"{rule.text} {'only warns' if _is_among(rule, trials) else 'no longer applies'}"
+            yield "loosens", f"{rule.text} no longer applies{new.caveat(rule, 'it still does')}"
     for rule in trials:
-        if not _is_among(rule, old.own):
+        if not _is_among(rule, [earlier for earlier in old.own if earlier.also == rule.also]):
             yield "warns", f"{rule.text} is on trial"
     for rule in old.own:
         if rule.only_warns and not _is_among(rule, new.own):
@@ -107,15 +131,16 @@ def _also_changes(old: _Side, new: _Side) -> Iterator[tuple[Effect, str]]:
 
 
 def _succession(old: Rule, new: Rule) -> str:
-    return f"{old.text} differs in its file" if old.text == new.text else f"{old.text} becomes {new.text}"
+    return f"{old.text} is not what it was" if old.text == new.text else f"{old.text} becomes {new.text}"
 
 
 def _subject(rule: Rule) -> str:
-    return rule.text if rule.text.startswith("required=") else rule.text.partition("=")[0]
+    return rule.text if rule.name == "required" else rule.name
 
 
 def _is_among(rule: Rule, others: Sequence[Rule]) -> bool:
-    return any((rule.validator.meaning or rule.text) == (other.validator.meaning or other.text) for other in others)
+    meanings = [each.validator.meaning or each.validator.domain for each in (rule, *others)]
+    return meanings[0] in meanings[1:]
 
 
 def _is_implied(rule: Rule, others: Sequence[Rule]) -> bool:
@@ -123,10 +148,12 @@ def _is_implied(rule: Rule, others: Sequence[Rule]) -> bool:
     if _is_among(rule, others) or (validator.domain.is_exact and domain_of(others) <= validator.domain):
         return True
     strict = [structs.replace(rule, also=frozenset())]
-    for other in (other.validator for other in others):
-        if other.choices and validator.read and all(passes(strict, choice) for choice in other.choices):
-            return True
-        mine, theirs = validator.field, other.field
-        if mine and theirs and mine[0] == theirs[0] and theirs[1] <= mine[1]:
-            return True
+    validators = [other.validator for other in others]
+    if validator.read and any(o.choices and all(passes(strict, choice) for choice in o.choices) for o in validators):
+        return True
+    if path := validator.requires:
+        return any(other.requires[: len(path)] == path for other in validators)
+    if field := validator.field:
+        domains = [other.field[1] for other in validators if other.field and other.field[0] == field[0]]
+        return bool(domains) and reduce(Domain.__and__, domains) <= field[1]
     return False

@@ -54,7 +54,7 @@ def explain(constraints: Constraints, message: Envelope) -> Explanation:
     findings: dict[int, Finding] = {}
     first = None
     for rule in constraints.rules_for(message.topic):
-        if first and rule.text.startswith("check="):
+        if first and rule.name == "check":
             findings[id(rule)] = Finding(rule.line, rule.text, "not run", "as an earlier rule fails")
         elif violation := first_violation([rule], message):
             first = first or violation

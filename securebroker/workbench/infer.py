@@ -121,7 +121,7 @@ def _words(shape: Shape, kinds: set[str]) -> list[str] | None:
 
 def _number_type(values: Values) -> str:
     is_whole = not values.kinds.keys() & {"float", "loose number"} and values.kinds["int"] >= MESSAGES_FOR_INT
-    return "int" if is_whole else "float"
+    return "int" if is_whole and values.low < values.high else "float"
 
 
 def _seen(values: Values) -> str:

@@ -1,10 +1,9 @@
 """What the walkers of Avro and Protobuf payloads share: a position, the field that it is in, and bounds on the work."""
 
 from ...logs import quoted
-from ..readers import Unreadable
+from ..readers import MAX_VALUES, Unreadable
 
 MAX_DEPTH = 64  # values within values; a deeper payload is refused
-MAX_VALUES = 200_000  # in one payload, about 0.2 s of work; a larger one is refused
 
 
 class Walker:

@@ -22,6 +22,23 @@ _KEYWORDS = {
     *("minItems", "minLength", "minProperties", "minimum", "multipleOf", "pattern", "readOnly", "required", "type"),
     *("uniqueItems", "writeOnly"),
 }
+# The first and the last draft that knows a keyword, where that is not all of them.
+_DRAFTS = {"draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
+_KNOWN_IN = {
+    **dict.fromkeys(["const", "contains", "propertyNames"], (6, 2020)),
+    **dict.fromkeys(["if", "then", "else"], (7, 2020)),
+    **dict.fromkeys(["dependentRequired", "dependentSchemas", "minContains", "maxContains"], (2019, 2020)),
+    **dict.fromkeys(["unevaluatedItems", "unevaluatedProperties"], (2019, 2020)),
+    **dict.fromkeys(["prefixItems", "$dynamicRef"], (2020, 2020)),
+    "$recursiveRef": (2019, 2019),
+}
+_ONLY_FOR = {
+    **dict.fromkeys(["minLength", "maxLength", "pattern"], "string"),
+    **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"], "number"),
+    **dict.fromkeys(["items", "prefixItems", "minItems", "maxItems", "uniqueItems", "contains"], "array"),
+    **dict.fromkeys(["properties", "required", "additionalProperties", "minProperties", "maxProperties"], "object"),
+}
+_ONLY_WITH = {"then": "if", "else": "if", "minContains": "contains", "maxContains": "contains"}
 
 
 def subschemas(schema: object, place: str = "#") -> Iterator[tuple[str, dict[str, Any]]]:
@@ -39,17 +56,36 @@ def subschemas(schema: object, place: str = "#") -> Iterator[tuple[str, dict[str
                     yield from subschemas(item, f"{place}/{key}/{name}")
 
 
-def doubts_about(schema: dict[str, Any] | bool) -> Iterator[str]:
-    if isinstance(schema, bool):
+def doubts_about(schema: dict[str, Any] | bool, root: dict[str, Any] | bool) -> Iterator[str]:
+    """A file that names no draft has that of the `root` which refers to it."""
+    if isinstance(schema, bool) or isinstance(root, bool):
         return
-    draft = str(schema.get("$schema", ""))
-    known = _KEYWORDS | {"id"} if "draft-04" in draft else _KEYWORDS
+    named = str(schema.get("$schema", root.get("$schema")))
+    draft = next((number for name, number in _DRAFTS.items() if name in named), 2020)
     if schema.keys() & {"properties", "required"} and not schema.keys() & {"type", "$ref", "allOf", "anyOf", "oneOf"}:
         yield 'anything that is not an object passes; add "type": "object"'
     for place, part in subschemas(schema):
-        for key in sorted(key for key in part.keys() - known if not key.startswith("x-")):
-            near = get_close_matches(key, known, n=1)
-            advice = f"did you mean '{near[0]}'?" if near else "fields go under 'properties', and remarks start with x-"
-            yield f"{quoted(key)} at {quoted(place)} is no keyword and checks nothing; {advice}"
-        if "$ref" in part and "draft-0" in draft and (beside := part.keys() - _REMARKS - {"$ref", "definitions"}):
-            yield f"in this draft, {quoted(min(beside))} at {quoted(place)} is ignored beside $ref; use allOf"
+        for key in part:
+            if why := _why_ignored(key, part, draft):
+                yield f"{quoted(key)} at {quoted(place)} {why}"
+
+
+def _why_ignored(key: str, part: dict[str, Any], draft: int) -> str | None:
+    if key.startswith("x-") or key in _REMARKS or (key == "id" and draft == 4):
+        return None
+    if key not in _KEYWORDS:
+        near = get_close_matches(key, _KEYWORDS, n=1, cutoff=0.7)
+        advice = f"did you mean '{near[0]}'?" if near else "fields go under 'properties', and remarks start with x-"
+        return f"is no keyword and checks nothing; {advice}"
+    first, last = _KNOWN_IN.get(key, (draft, draft))
+    if not first <= draft <= last:
+        return "is not in this schema's draft, and checks nothing; see its $schema"
+    if draft <= 7 and "$ref" in part and key not in ("$ref", "definitions", "$defs"):
+        return "is ignored beside $ref in this draft; use allOf"
+    if key in _ONLY_WITH and _ONLY_WITH[key] not in part:
+        return f"checks nothing without '{_ONLY_WITH[key]}'"
+    if key == "additionalItems" and not isinstance(part.get("items"), list):
+        return "checks nothing unless 'items' is a list; after prefixItems, write items"
+    if key in _ONLY_FOR and "type" in part and _ONLY_FOR[key] not in str(part["type"]).replace("integer", "number"):
+        return f"is for the type {_ONLY_FOR[key]}, and checks nothing here"
+    return None

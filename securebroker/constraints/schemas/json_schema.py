@@ -1,6 +1,7 @@
 """JSON Schema, on jsonschema-rs."""
 
 import json
+import os
 import posixpath
 from pathlib import Path
 from typing import Any
@@ -11,45 +12,44 @@ import jsonschema_rs
 
 from ...errors import ConfigError
 from ...logs import printable, quoted
-from ..readers import children_of, read_json
+from ..readers import read_json
 from ..validator import JSON, Domain, Validator
 from .files import read_json_file
+from .json_keywords import Keywords
 from .json_lint import doubts_about, subschemas
-
-# To explain why no alternative fits, the library lists every error under each, which can take exponential time.
-MAX_EXPLAINED_ERRORS = 20_000  # by a generous estimate; beyond it, a refusal does not say where the mismatch is
-_MESSAGE_CHARS = 120
-_REFERENCES = {"$ref", "$dynamicRef", "$recursiveRef"}
+from .json_mismatch import Mismatches, explain
 
 
 def json_schema(path: Path) -> Validator:
     """Raises ConfigError for a file that is no usable schema."""
-    files = _Files()
+    files, keywords = _Files(), Keywords()
     root = files.load(path)
     options: dict[str, Any] = {
         "base_uri": path.absolute().as_uri(),
         "retriever": files.retrieve,  # the library's own fetches whatever a $ref names
         "validate_formats": True,  # by default `format` is only a remark
         "pattern_options": jsonschema_rs.RegexOptions(),  # linear time, whatever the payload
-        "keywords": {"uniqueItems": _UniqueItems},
+        "keywords": keywords.table,
     }
     try:
         validator = jsonschema_rs.validator_for(root, **options)
     except (jsonschema_rs.ReferencingError, ValueError) as error:
-        raise files.failure or _unusable(path, _explain(error) + _advice(error, root, files)) from None
-    doubts = list(doubts_about(root))
+        raise files.failure or _unusable(path, explain(error) + _advice(error, root, files)) from None
+    doubts = list(doubts_about(root, root))
     for other, schema in list(files.schemas.items())[1:]:
-        doubts += [f"in {printable(other.name)}, {doubt}" for doubt in doubts_about(schema)]
+        doubts += [f"in {printable(other.name)}, {doubt}" for doubt in doubts_about(schema, root)]
     try:
         jsonschema_rs.validator_for(root, ignore_unknown_formats=False, **options)
     except ValueError as error:
-        doubts.append(f"this format is not checked, {_explain(error).partition('. ')[0]}")
+        doubts.append(f"this format is not checked, {explain(error).partition('. ')[0]}")
     schemas = list(files.schemas.values())
-    describe = _Describer(validator, schemas).describe
-    texts = [json.dumps(schema, sort_keys=True) for schema in schemas]
-    return Validator(
-        read_json, validator.is_valid, describe, Domain(JSON), doubts, meaning=(texts[0], frozenset(texts))
-    )
+    mismatches = Mismatches(keywords.bounded(validator.validate), [part for _, part in subschemas(schemas)])
+    texts = {
+        os.path.relpath(file, path.parent): json.dumps(each, sort_keys=True) for file, each in files.schemas.items()
+    }
+    meaning = texts.pop(path.name), frozenset(texts.items())
+    accepts = keywords.bounded(validator.is_valid)
+    return Validator(read_json, accepts, mismatches.describe, Domain(JSON), doubts, meaning=meaning)
 
 
 class _Files:
@@ -97,61 +97,5 @@ def _advice(error: Exception, root: object, files: _Files) -> str:
     return f" (here or in {', '.join(others)})" if others else ""
 
 
-class _Describer:
-    def __init__(self, validator: jsonschema_rs.Validator, schemas: list[dict[str, Any] | bool]) -> None:
-        self._validator = validator
-        parts = [part for _, part in subschemas(schemas)]
-        self._alternatives = max((len(part.get(key, ())) for part in parts for key in ("anyOf", "oneOf")), default=0)
-        self._may_recurse = any(_REFERENCES & part.keys() for part in parts)
-
-    def describe(self, document: Any) -> str:
-        if self._alternatives and not self._is_cheap_to_explain(document):
-            return "a mismatch, in a document too large or deep to say where"
-        try:
-            self._validator.validate(document)
-        except ValueError as error:
-            return f"a mismatch {_explain(error)}"
-        raise AssertionError("only a refused document is described")
-
-    def _is_cheap_to_explain(self, document: Any) -> bool:
-        level, paths, errors = [document], self._alternatives, 0
-        while level:
-            errors += paths * sum(1 + (len(item) // 100 if type(item) is str else 0) for item in level)
-            if errors > MAX_EXPLAINED_ERRORS:
-                return False
-            paths *= self._alternatives if self._may_recurse else 1
-            level = children_of(level)
-        return True
-
-
-class _UniqueItems:
-    """The library's own takes quadratic time on large integers that are close together."""
-
-    def __init__(self, _: object, value: object, __: object) -> None:
-        self._wanted = value is True
-
-    def validate(self, instance: Any) -> None:
-        if self._wanted and type(instance) is list and len({_canonical(item) for item in instance}) < len(instance):
-            raise ValueError("the array holds an item twice")
-
-
-def _canonical(value: Any) -> str:
-    """A text that is the same for values that JSON Schema calls equal."""
-    if type(value) is dict:
-        return "{" + ",".join(f"{key!r}:{_canonical(value[key])}" for key in sorted(value)) + "}"
-    if type(value) is list:
-        return "[" + ",".join(map(_canonical, value)) + "]"
-    return repr(int(value) if type(value) is float and value.is_integer() else value)
-
-
 def _unusable(path: Path, why: str) -> ConfigError:
     return ConfigError(f"{path.absolute()} is not a usable JSON Schema: {why}")
-
-
-def _explain(error: Exception) -> str:
-    steps = getattr(error, "instance_path", [])
-    pointer = "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in steps)
-    message = getattr(error, "message", str(error))
-    if len(message) > _MESSAGE_CHARS:  # the value comes first and may be huge; the verdict comes last
-        message = f"{message[: _MESSAGE_CHARS // 3]} ... {message[-2 * _MESSAGE_CHARS // 3 :]}"
-    return f"at {quoted(pointer) if pointer else 'the top'}: {printable(message)}"

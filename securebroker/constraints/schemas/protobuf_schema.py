@@ -21,6 +21,8 @@ from ...logs import printable, quoted
 from ..validator import Validator
 from .binary import Walker
 
+MAX_SEARCHED_BYTES = 4096  # the library lists every missing field with its path, so a larger message's is not named
+
 _VARINT, _FIXED64, _DELIMITED, _GROUP, _END_GROUP, _FIXED32 = range(6)
 _WIDTHS = {_FIXED64: 8, _FIXED32: 4}
 _WIRE_TYPES = {
@@ -54,7 +56,8 @@ def protobuf_schema(path: Path, name: str) -> Validator:
         except DecodeError:
             raise walker.mismatch(f"it is not a {descriptor.full_name}") from None
         if not message.IsInitialized():
-            raise walker.mismatch(f"the required {quoted(message.FindInitializationErrors()[0])} is missing")
+            missing = quoted(message.FindInitializationErrors()[0]) if len(payload) <= MAX_SEARCHED_BYTES else "field"
+            raise walker.mismatch(f"a required {missing} is missing")
 
     return Validator(read, meaning=(descriptor.full_name, *(file.SerializeToString() for file in files)))
 
