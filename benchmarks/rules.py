@@ -50,11 +50,9 @@ def many_blocks(folder, runs):
 
 
 @contextmanager
-def flooding(broker, connections, qos):
-    """Each connection sends readings that are too hot, as fast as the broker takes them."""
-    burst = b"".join(
-        encode(mqtt.Publish("load/bad", READING % 300, qos, False, n * qos), mqtt.V311) for n in range(1, 501)
-    )
+def flooding(broker, connections, qos, payload):
+    """Each connection sends a bad payload, as fast as the broker takes them."""
+    burst = b"".join(encode(mqtt.Publish("load/bad", payload, qos, False, n * qos), mqtt.V311) for n in range(1, 501))
     stop = threading.Event()
 
     def send(sock):
@@ -86,16 +84,18 @@ def _receive(sock, count):
 
 
 def floods(folder, runs):
-    for title, load, connections, qos in (
-        ("QoS 0 beside one flooding connection", QOS0, 1, 0),
-        ("QoS 0 beside 10 flooding connections", QOS0, 10, 0),
-        ("Durable QoS 1 beside 10 that flood at QoS 1", QOS1, 10, 1),
+    hot = READING % 300
+    for title, load, *flood in (
+        ("QoS 0 beside one flooding connection", QOS0, 1, 0, hot),
+        ("QoS 0 beside 10 flooding connections", QOS0, 10, 0, hot),
+        ("Durable QoS 1 beside 10 that flood at QoS 1", QOS1, 10, 1, hot),
+        ("QoS 1, window 1, beside 10 that flood with 3 bytes", "--count 20000 --qos 1 --window 1", 10, 0, b"300"),
     ):
         shares = []
         for _ in range(runs):
             with harness.securebroker(folder) as broker:
                 alone = broker.load(load)["per_s"]
-                with flooding(broker, connections, qos):
+                with flooding(broker, *flood):
                     shares.append(broker.load(load)["per_s"] / alone)
         yield _share(f"Rate of good messages: {title}", statistics.median(shares), MIN_SHARE_IN_A_FLOOD)
 

@@ -100,13 +100,16 @@ def test_will_is_never_a_request(broker, dial):
     assert dial(broker).connect(will=mqtt.Will("$CONTROL/dead-letters/purge", b"", 1)).connack.code == 0x87
 
 
-def test_refused_request_is_not_performed_by_a_replay(start, certs, connect, admin_of):
+def test_refused_request_is_no_dead_letter(start, certs, connect, admin_of):
     mixed = start(line=f"TCPListener -p 0 + {TLS}")
     assert connect(mixed).publish("$CONTROL/dead-letters/purge", b"").code == 0x87
     mixed.stop()
-    admin = admin_of(start())
-    assert admin.ask("dead-letters/replay")["replayed"] == 0
-    assert len(admin.ask("dead-letters/list")["letters"]) == 1
+    assert admin_of(start()).ask("dead-letters/list")["letters"] == []
+
+
+def test_response_can_name_a_folder_that_is_not_unicode(launch, admin_of, tmp_path):
+    (folder := tmp_path / "caf\udce9").mkdir()
+    assert "caf\udce9" in admin_of(launch(folder=folder)).ask("reload")["parts"][0]["detail"]
 
 
 def test_retained_messages_are_listed_page_by_page(broker, connect, admin_of):

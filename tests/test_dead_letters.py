@@ -10,7 +10,7 @@ from support.waiting import wait_until
 from securebroker.core import dead_letters
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.packets import V311
-from securebroker.server import brake
+from securebroker.server import brake, channel
 
 RULES = "[#] { max=125 }"
 FILE = Path("constraints.ini")
@@ -60,13 +60,15 @@ def test_old_client_is_acknowledged_either_way_and_its_bad_message_is_recorded(c
 
 
 def test_acknowledged_letter_survives_a_crash_and_ids_are_never_reused(process, launch, connect, admin_of):
-    connect(process, "old", V311).publish("t", b"300")
+    publisher = connect(process, "old", V311)
+    for _ in range(50):
+        publisher.publish("t", b"300")
     process.kill()
     admin = admin_of(again := launch())
-    assert payloads(admin) == ["300"]
+    assert payloads(admin) == ["300"] * 50
     admin.ask("dead-letters/purge")
     connect(again).publish("t", b"400")
-    assert [letter["id"] for letter in letters(admin)] == [2]
+    assert [letter["id"] for letter in letters(admin)] == [51]
 
 
 def test_flood_keeps_only_the_newest_and_counts_the_rest(start, connect, admin_of):
@@ -80,6 +82,8 @@ def test_flood_keeps_only_the_newest_and_counts_the_rest(start, connect, admin_o
     broker.stop()
     admin = admin_of(start(RULES, "--max-dead-letters 2"))
     wait_until(lambda: payloads(admin) == ["-1", "5998", "5999"])
+    admin.ask("dead-letters/purge")
+    assert totals(admin) == {}
 
 
 def test_bytes_are_bounded_and_a_payload_beyond_the_bound_is_cut(start, connect, admin_of):
@@ -88,6 +92,7 @@ def test_bytes_are_bounded_and_a_payload_beyond_the_bound_is_cut(start, connect,
     for letter in b"abcde":
         publisher.publish("t", bytes([letter]) * 4000)
     publisher.publish("t", b"z" * 20_000)
+    publisher.publish("😀" * 2000, b"300")
     assert payloads(admin) == ["d" * 4000, "e" * 4000, "z" * 1024]
     assert totals(admin)["refused"]["bytes"] <= 10 * 1024
     assert admin.ask("dead-letters/replay")["kept"][-1]["reason"] == "only the start of its payload was kept"
@@ -106,22 +111,55 @@ def test_letters_that_wait_for_the_disk_are_bounded(start, connect, admin_of, he
     assert (kept < 200, totals(admin)["refused"]["dropped"]) == (True, 1000 - kept)
 
 
-def test_flooders_together_get_a_share_of_the_time_and_a_stray_refusal_costs_nothing():
-    shared = brake.Brake()
-    assert shared.pause_after(0, 0.00005) == 0
-    assert [shared.pause_after(at, at + 0.01) for at in (1, 1.01)] == pytest.approx([0.09, 0.18])
-    assert shared.pause_after(2, 3) == brake.MAX_PAUSE_S
+def test_flooders_together_get_a_share_of_the_time():
+    turns = brake.Turns()
+    waits = [brake.Brake(turns).wait_after(brake.Tally(100, 90), at, at + 0.5) for at in (1, 1.5)]
+    assert waits == pytest.approx([4.5, 9])
 
 
-def test_only_a_connection_that_sends_mostly_refused_messages_is_slowed(start, connect, monkeypatch):
-    pauses = []
-    monkeypatch.setattr(brake.Brake, "pause_after", lambda *_: pauses.append(0.01) or 0.01)
-    publisher = connect(start(RULES))
-    flood(publisher, "t", [1, 300] * 20)
-    assert not pauses
-    flood(publisher, "t", [1, 300, 300, 300, 300] * 20)
-    assert pauses
-    assert publisher.publish("t", b"1").code == 0x10
+def test_stray_refusals_and_an_even_mix_are_no_flood():
+    stray, even, steady = (brake.Brake(brake.Turns()) for _ in range(3))
+    assert not any(stray.wait_after(brake.Tally(1, n % 10 > 0), n, n + 0.5) for n in range(100))
+    assert not any(even.wait_after(brake.Tally(100, 50), n, n + 0.5) for n in range(100))
+    assert any(steady.wait_after(brake.Tally(1, 1), n, n + 0.5) for n in range(100))
+
+
+def test_flooder_is_left_unread_and_connected_while_others_go_on(start, connect, admin_of, monkeypatch):
+    monkeypatch.setattr(brake, "NOTICEABLE_S", 0)
+    monkeypatch.setattr(brake.Turns, "wait_after", lambda *_: 3600)
+    broker = start(RULES)
+    subscriber, admin = connect(broker), admin_of(broker)
+    subscriber.subscribe("#")
+    flooder = connect(broker, keep_alive=1, will=mqtt.Will("flooder", b"0"))
+    flooder.send(*[mqtt.Publish("t", b"300")] * 5000, mqtt.Publish("flooder", b"1"))
+    wait_until(lambda: totals(admin))
+    connect(broker, keep_alive=1, will=mqtt.Will("silent", b"0"))
+    assert subscriber.receive().topic == "silent"
+    subscriber.assert_quiet()
+    assert totals(admin)["refused"]["count"] < 5000
+
+
+def test_connections_take_turns_and_lose_nothing_by_it(broker, connect, monkeypatch):
+    monkeypatch.setattr(channel, "SLICE_BYTES", 7)
+    monkeypatch.setattr(channel, "TURN_S", 0)
+    subscriber, busy, other = connect(broker), connect(broker, will=mqtt.Will("t", b"will")), connect(broker)
+    subscriber.subscribe("t", 0)
+    busy.send(*[mqtt.Publish("t", b"busy")] * 5000, mqtt.Disconnect())
+    assert subscriber.payloads(1) == [b"busy"]
+    other.publish("t", b"other", qos=0)
+    busy.sock.close()
+    received = subscriber.payloads(5000)
+    assert (received.count(b"busy"), received[-1]) == (4999, b"busy")
+    subscriber.assert_quiet()
+
+
+def test_old_clients_repeat_at_qos_2_is_recorded_once(start, connect, admin_of):
+    broker = start(RULES)
+    for dup in (False, True):
+        publisher = connect(broker, "old", V311, durable=True)
+        publisher.send(mqtt.Publish("t", b"300", 2, False, 1, dup))
+        publisher.expect(mqtt.PubRec)
+    assert payloads(admin_of(broker)) == ["300"]
 
 
 @pytest.mark.parametrize(
@@ -182,16 +220,35 @@ def test_replay_leaves_out_what_was_delivered_never_due_or_expired(clock, start,
     assert reasons == ["it is a will that was never due", "it was delivered when it came", "it has expired"]
 
 
-def test_replay_does_not_replace_a_newer_retained_message(clock, start, connect, admin_of):
+@pytest.mark.parametrize("saved_between", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "retained"),
+    [(b"300", b"20", ["20"]), (b"300", b"", []), (b"20", b"300", ["300"]), (b"300", b"400", ["400"])],
+)
+def test_replay_leaves_the_newest_message_retained(
+    clock, start, connect, admin_of, saved_between, first, second, retained
+):
     broker = start(RULES)
     publisher = connect(broker)
-    for topic, payload in (("a", b"300"), ("a", b"20"), ("b", b"20"), ("b", b"300")):
-        clock.advance(1)
-        publisher.publish(topic, payload, retain=True)
+    publisher.publish("t", b"1", retain=True)
+    publisher.publish("t", first, int(saved_between), retain=True)
+    publisher.publish("t", second, retain=True)
     broker.stop()
-    admin = admin_of(start())
-    assert admin.ask("dead-letters/replay")["replayed"] == 2
-    assert [found["payload"] for found in admin.retained()] == ["20", "300"]
+    admin = admin_of(again := start())
+    connect(again).subscribe("t")
+    assert admin.ask("dead-letters/replay")["kept"] == []
+    assert [found["payload"] for found in admin.retained()] == retained
+
+
+def test_replay_keeps_what_nobody_would_get_and_takes_turns(start, connect, admin_of, monkeypatch):
+    monkeypatch.setattr("securebroker.server.control.letters.REPLAY_TURN_S", -1)
+    broker = start(RULES)
+    flood(connect(broker), "t", [300, 400])
+    broker.stop()
+    pages = list(admin_of(start()).letter_pages("replay"))
+    assert [[kept["reason"] for kept in page["kept"]] for page in pages[:2]] == [
+        ["nobody subscribes to it, so it would be lost"]
+    ] * 2
 
 
 def test_command_lists_escaped_text_and_purges_only_what_is_named(process, connect, command):
@@ -202,13 +259,13 @@ def test_command_lists_escaped_text_and_purges_only_what_is_named(process, conne
     heading, *rows = command().stdout.splitlines()
     assert heading.split() == ["ID", "TIME", "KIND", "IDENTITY", "TOPIC", "REASON"]
     assert [row.split()[4] for row in rows] == ["a\\n\\x1b[2J", "b", "c"]
-    assert command("list", 1).stdout.endswith("\\x1b" + "x" * 100 + "\n")
+    assert command(1).stdout.endswith("\\x1b" + "x" * 100 + "\n")
     assert json.loads(command("--last", 2, "--json").stdout.splitlines()[0])["payload_base64"] == "/w=="
     for mistake in (["purge"], ["replay"], ["purge", "--all", "--last", 1], ["--since", "soon"], ["--topic", "a/#/"]):
         assert command(*mistake).returncode == 2
     assert command("purge", "--all", "--dry-run").stdout == "would purge 3\n"
     assert command("purge", "--topic", "b").stdout == "purged 1\n"
-    assert command("purge", 2).returncode == 1
+    assert [command(action, 2).returncode for action in ("purge", "list")] == [1, 1]
     assert command("--since", "1h", "--identity", "anonymous").stderr == "2 of 2 dead letters\n"
 
 

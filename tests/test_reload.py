@@ -1,8 +1,12 @@
 """Changed files take effect in a running broker."""
 
+import errno
 import shutil
 import signal
+import threading
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.waiting import wait_until
@@ -121,6 +125,59 @@ def test_nothing_is_read_before_the_files_are_still_unless_somebody_asks(watchin
     assert passes(connect(broker), b"7")
 
 
+def test_newly_named_file_must_be_still_too(watching, connect, caplog, monkeypatch):
+    def load_while_the_schema_is_written(path):
+        if not loads:
+            Path("s.json").write_text("true")
+        loads.append(real_load(path))
+        return loads[-1]
+
+    FILE.write_text("t { max=5 }")
+    watching()
+    monkeypatch.setattr(reload, "time", SimpleNamespace(time=lambda: Path("s.json").stat().st_ctime))
+    loads, real_load = [], parts.load_constraints
+    monkeypatch.setattr(parts, "load_constraints", load_while_the_schema_is_written)
+    FILE.write_text("t { schema=s.json }")
+    wait_until(lambda: "reloaded" in caplog.text)
+    assert len(loads) == 2
+
+
+def test_passing_failure_to_read_is_logged_once_and_tried_again(watching, connect, caplog, monkeypatch):
+    def open_on_the_third_try(path, mode="r", *arguments, **options):
+        if path.name == FILE.name and mode == "rb" and next(tries) < 2:
+            raise OSError(errno.EMFILE, "Too many open files")
+        return real_open(path, mode, *arguments, **options)
+
+    FILE.write_text("t { max=5 }")
+    publisher, tries, real_open = connect(watching()), count(), Path.open
+    monkeypatch.setattr(Path, "open", open_on_the_third_try)
+    FILE.write_text("t { max=9 }")
+    wait_until(lambda: passes(publisher, b"7"))
+    assert caplog.text.count("Too many open files") == 1
+
+
+def test_load_that_hangs_is_given_up(watching, connect, caplog, monkeypatch, cleanup):
+    monkeypatch.setattr(reload, "LOAD_TIMEOUT_S", 0.2)
+    FILE.write_text("t { max=5 }")
+    publisher, over, real_load = connect(watching()), threading.Event(), parts.load_constraints
+    cleanup.callback(over.set)
+    monkeypatch.setattr(parts, "load_constraints", lambda path: (real_load(path), over.wait()))
+    FILE.write_text("t { max=6 }")
+    wait_until(lambda: "did not load within" in caplog.text)
+    monkeypatch.setattr(reload, "LOAD_TIMEOUT_S", 25)
+    monkeypatch.setattr(parts, "load_constraints", real_load)
+    FILE.write_text("t { max=9 }")
+    wait_until(lambda: passes(publisher, b"7"))
+
+
+def test_edit_of_the_line_is_said_to_need_a_restart(watching, caplog):
+    FILE.touch()
+    Path("broker.ini").write_text("TCPListener -p 0")
+    watching("file broker.ini")
+    Path("broker.ini").write_text("TCPListener -p 0 --max-connections 5")
+    wait_until(lambda: "broker.ini has changed, and that takes a restart" in caplog.text)
+
+
 def test_sighup_takes_even_an_emptied_file(launch, connect):
     FILE.write_text("t { max=5 }")
     broker = launch()
@@ -151,7 +208,8 @@ def test_new_rules_withhold_a_retained_message_and_the_old_ones_bring_it_back(wa
     client.publish("t", b"7", retain=True)
     for rule, served in (("max=5", []), ("retain=never", []), ("max=9", [b"7"])):
         FILE.write_text(f"t {{ {rule} }}")
-        admin.ask("reload")
+        warnings = admin.ask("reload")["parts"][0]["warnings"]
+        assert warnings == ([] if served else ["retained messages that break these rules and are not served: 1"])
         client.subscribe("t")
         assert client.payloads(len(served)) == served
         client.assert_quiet()

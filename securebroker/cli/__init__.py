@@ -57,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
         words[:1] = map(broker.command_for, words[:1])
-        app(messages.shield_numbers(words), prog_name="securebroker")
+        app(messages.shield_numbers(letters.imply_list(words)), prog_name="securebroker")
     except SecureBrokerError as error:
         print(
             f"{'refused' if isinstance(error, Rejected) else 'error'}: {printable(str(error), 4000)}", file=sys.stderr

@@ -1,6 +1,7 @@
 """Commands that set up, check and run a broker."""
 
 import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,7 +42,7 @@ def serve(words: list[str]) -> None:
     from ..server.process import serve_until_signalled
 
     log.setLevel(logging.INFO)
-    serve_until_signalled(_load(words))
+    serve_until_signalled(partial(_load, words))
 
 
 @app.command("init")

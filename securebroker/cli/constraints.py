@@ -18,7 +18,7 @@ from ..errors import ConfigError, SecureBrokerError, Timeout
 from ..logs import printable, quoted
 from ..message import Envelope, trial_message
 from ..topics import matches
-from .options import AsJson, Connection, Encoding, Strict, seconds, with_groups
+from .options import MAX_COUNT, AsJson, Connection, Encoding, Strict, seconds, with_groups
 from .output import remark, say, say_json, until_interrupted, warn_of
 
 if TYPE_CHECKING:
@@ -87,7 +87,9 @@ def test(
 def infer(
     topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
     capture: Capture = None,
-    count: Annotated[int | None, typer.Option("--count", "-n", min=1, help="Stop after this many messages.")] = None,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=1, max=MAX_COUNT, help="Stop after this many messages.")
+    ] = None,
     duration: Annotated[str | None, typer.Option("--for", metavar="TIME", help="Watch for 30s, 5m or so.")] = None,
     warn: Annotated[bool, typer.Option("--warn", help="Give each block mode=warn.")] = False,
     *,

@@ -14,7 +14,7 @@ import typer
 from ..errors import ConfigError, Timeout
 from ..logs import printable
 from ..records import Kind, Record, payload_of
-from .options import AsJson, Connection, seconds, with_groups
+from .options import MAX_COUNT, AsJson, Connection, seconds, with_groups
 from .output import remark, say, say_json, until_interrupted
 
 if TYPE_CHECKING:
@@ -46,9 +46,17 @@ class Filters:
     def selection(self, ids: list[int] | None) -> Selection:
         if self.reason == "":
             raise ConfigError("--reason is empty, and would select everything")
+        for name, text in (("--topic", self.topic), ("--identity", self.identity), ("--reason", self.reason)):
+            if text and not text.isprintable():
+                raise ConfigError(f"{name} holds a character that cannot be printed; type it again")
         given: Selection = {"ids": ids or None, "within_s": seconds(self.since, "--since"), "kind": self.kind}
         given |= {"topic": self.topic, "identity": self.identity, "reason": self.reason}
         return {key: value for key, value in given.items() if value is not None}
+
+
+def imply_list(words: list[str]) -> list[str]:
+    """So that `dead-letters 17` shows that letter."""
+    return [words[0], "list", *words[1:]] if words[:1] == ["dead-letters"] and "".join(words[1:2]).isdigit() else words
 
 
 @app.command("dead-letters")
@@ -56,7 +64,7 @@ class Filters:
 def dead_letters(
     action: Annotated[Action, typer.Argument(metavar="[list|follow|replay|purge]", show_default=False)] = Action.LIST,
     ids: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=0, help="Only these.")] = None,
-    last: Annotated[int | None, typer.Option(metavar="N", min=0, help="List only the newest N.")] = None,
+    last: Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_COUNT, help="List only the newest N.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="List, then print new ones as they come.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Replay or purge without a selection.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Say what a replay or purge would do.")] = False,
@@ -133,6 +141,8 @@ def _list(admin: "Administrator", selection: Selection, last: int | None, table:
     count, dropped = (sum(total[key] for total in totals) for key in ("count", "dropped"))
     lost = f"; {dropped} more were dropped for lack of room" if dropped else ""
     remark((f"{table.rows} of {count} dead letters" if count else "no dead letters") + lost)
+    if last is None:
+        _note_missing(selection, table.rows)
 
 
 def _follow(admin: "Administrator", selection: Selection, last: int | None, table: _Table) -> None:
@@ -149,9 +159,9 @@ def _follow(admin: "Administrator", selection: Selection, last: int | None, tabl
 
 
 def _replay(admin: "Administrator", selection: Selection, dry_run: bool, as_json: bool) -> None:
-    counts = Counter({"replayed": 0, "unheard": 0, "kept": 0})
+    counts = Counter({"replayed": 0, "kept": 0})
     for page in admin.letter_pages("replay", **selection, dry_run=dry_run):
-        counts.update(replayed=page["replayed"], unheard=page["unheard"])
+        counts["replayed"] += page["replayed"]
         for kept in page["kept"]:
             counts["kept"] += 1
             if as_json:
@@ -161,9 +171,8 @@ def _replay(admin: "Administrator", selection: Selection, dry_run: bool, as_json
     if as_json:
         say_json(counts)
     else:
-        unheard = f" ({counts['unheard']} with no subscriber)" if counts["unheard"] else ""
         verbs = ("would replay", "keep") if dry_run else ("replayed", "kept")
-        say(f"{verbs[0]} {counts['replayed']}{unheard}, {verbs[1]} {counts['kept']}")
+        say(f"{verbs[0]} {counts['replayed']}, {verbs[1]} {counts['kept']}")
     _note_missing(selection, counts["replayed"] + counts["kept"])
     raise typer.Exit(counts["kept"] > 0)
 
@@ -182,5 +191,5 @@ def _purge(admin: "Administrator", selection: Selection, dry_run: bool, as_json:
 
 def _note_missing(selection: Selection, found: int) -> None:
     if (missing := len(set(selection.get("ids", ()))) - found) > 0:
-        remark(f"error: {missing} of these ids are not among the dead letters")
+        remark(f"error: of these ids, {missing} matched no dead letter")
         raise typer.Exit(1)

@@ -11,7 +11,7 @@ import typer
 from .. import java
 from ..logs import quoted
 from ..records import Record, record_of
-from .options import AsJson, Connection, Encoding, with_groups
+from .options import MAX_COUNT, AsJson, Connection, Encoding, with_groups
 from .output import remark, say, say_json, until_interrupted
 
 if TYPE_CHECKING:
@@ -63,7 +63,9 @@ def sub(
     topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Have messages kept while away.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="First discard all that the session holds.")] = False,
-    count: Annotated[int | None, typer.Option("--count", "-n", min=0, help="Exit after this many.")] = None,
+    count: Annotated[
+        int | None, typer.Option("--count", "-n", min=0, max=MAX_COUNT, help="Exit after this many.")
+    ] = None,
     qos: Qos = 1,
     as_json: AsJson = False,
     *,

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ..client import Client
     from ..client.admin import Administrator
 
+MAX_COUNT = 10**18
+
 AsJson = Annotated[bool, typer.Option("--json", help="Print a JSON object a line.")]
 Strict = Annotated[bool, typer.Option("--strict", help="Exit 2 if there are warnings.")]
 

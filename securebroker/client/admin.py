@@ -38,7 +38,8 @@ class Administrator:
             yield (page := self.ask(f"dead-letters/{verb}", **selection))
             if page["reached"] is None:
                 return
-            selection = {"before": page["newest"] + 1} | selection | {end: page["reached"]}
+            selection.setdefault("before", page["newest"] + 1)
+            selection[end] = page["reached"]
 
     def retained(self) -> Iterator[Record]:
         after: str | None = ""

@@ -124,7 +124,7 @@ def load_settings(words: Sequence[str]) -> Settings:
         if any(os.path.realpath(path) == os.path.realpath(seen) for seen in files):
             raise ConfigError(f"{place}this leads back to {path}; end the chain with a listener's line")
         files.append(path)
-        place, words = _first_line(path, warnings)
+        place, words = first_line(path, warnings)
         base = path.parent if os.path.exists(path.parent / "constraints.ini") else Path.cwd()
     try:
         settings = _parse(words, base)
@@ -133,7 +133,7 @@ def load_settings(words: Sequence[str]) -> Settings:
     return replace(settings, source=files[-1] if files else None, warnings=warnings)
 
 
-def _first_line(path: Path, warnings: list[str]) -> tuple[str, list[str]]:
+def first_line(path: Path, warnings: list[str]) -> tuple[str, list[str]]:
     """The place and the words of the one line in a file that counts."""
     text = read_text(path, "the configuration file", if_missing="'securebroker init' makes one")
     lines = [

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ConfigError
-from .stamps import note_reading
+from .stamps import note_failure, note_reading
 
 MAX_FILE_BYTES = 64 * 2**20  # a larger file is the wrong file, and is refused unread
 
@@ -29,6 +29,7 @@ def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
         with path.open("rb") as file:
             data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
+        note_failure(path, error)
         advice = f"; {if_missing}" if if_missing and isinstance(error, FileNotFoundError) else ""
         raise ConfigError(f"cannot read {what} {path.absolute()}: {error.strerror}{advice}") from None
     if len(data) > MAX_FILE_BYTES:

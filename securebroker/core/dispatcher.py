@@ -54,8 +54,8 @@ class Dispatcher:
 
         QoS 0 messages go out at once. The others go out when the journal's open batch completes, which is
         also when the caller may give the client its verdicts. With `stop_when_full`, a message that finds no
-        room gets the last verdict, so that the rest cannot overtake it. A replayed dead letter is never taken
-        for a request, nor recorded again if refused.
+        room gets the last verdict, so that the rest cannot overtake it. A replayed dead letter that is
+        refused is not recorded again.
         """
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
@@ -70,6 +70,8 @@ class Dispatcher:
                 message.id = self.last_id = self.last_id + 1
                 if message.retain and not self._retained.update(message):
                     verdict = _RETAINED_FULL
+                elif message.retain and not is_replay:
+                    self._dead_letters.supersede(message.topic)
             if verdict:
                 verdicts.append(verdict if is_replay else self._turn_aside(message, verdict))
                 if stop_when_full and verdicts[-1].code == Reason.QUOTA_EXCEEDED:
@@ -106,13 +108,13 @@ class Dispatcher:
 
     def _turn_aside(self, message: Envelope, verdict: Verdict) -> Verdict:
         """Deals with a message that goes to no subscriber: a request, or one that is refused."""
-        if verdict is FOR_THE_BROKER:
+        if is_request := verdict is FOR_THE_BROKER:
             verdict = self.on_request(message)
         if is_failure(verdict.code):
             self.refused += 1
             _log(self._refusals, "refused a message", message, verdict)
             # One that only found no room is still its publisher's to send again.
-            if not (message.qos and verdict.code == Reason.QUOTA_EXCEEDED):
+            if not is_request and not (message.qos and verdict.code == Reason.QUOTA_EXCEEDED):
                 self._dead_letters.add(Kind.REFUSED, message, verdict.code, verdict.reason)
         return verdict
 
@@ -124,6 +126,9 @@ class Dispatcher:
         if violation and not violation.rule.only_warns:
             return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
         return route.barred
+
+    def has_subscribers(self, topic: str) -> bool:
+        return bool(self._routes.resolve(topic).streams)
 
     def admit_will(self, will: Envelope) -> Verdict | None:
         """Judges a will as its client connects. Returns the refusal, if there is one."""

@@ -1,5 +1,7 @@
 """Puts the parts of the core together."""
 
+import asyncio
+import time
 from collections.abc import Callable
 
 from ..constraints import Constraints
@@ -13,6 +15,7 @@ from .services import Services
 from .sessions import Sessions
 from .streams import Streams
 
+SURVEY_S = 1.0  # for counting the retained messages that new rules withhold; the rest go uncounted
 TICK_S = 0.25  # how late an expiry may be, and how much progress at QoS 1 a crash may undo
 
 
@@ -39,6 +42,18 @@ class Hub:
         )
         self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, clock))
         self.sessions.restore(snapshot)
+
+    async def enforce(self, constraints: Constraints) -> list[str]:
+        """Judges by these from the next message on. Returns a warning if they withhold retained messages."""
+        self.dispatcher.enforce(constraints)
+        withheld, deadline, at_least = 0, time.monotonic() + SURVEY_S, ""
+        for message in self.retained.matching("#"):
+            withheld += bool(message and self.dispatcher.foresee(message))
+            await asyncio.sleep(0)
+            if time.monotonic() > deadline:
+                at_least = "at least "
+                break
+        return [f"retained messages that break these rules and are not served: {at_least}{withheld}"] * bool(withheld)
 
     def tick(self) -> None:
         now = self.clock()

@@ -138,12 +138,15 @@ class Session:
         if interests and self.outbox.outlet:
             self.outbox.offer(Burst([message], {}), Interest.merge(interests))
 
-    def publish_once(self, packet_id: int, message: Envelope) -> Verdict:
-        """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]"""
+    def publish_once(self, packet_id: int, message: Envelope, *, hears_refusals: bool) -> Verdict:
+        """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]
+
+        A client that cannot be told of a refusal goes on with the exchange, and a repeat must not be recorded twice.
+        """
         if packet_id in self.receipts:
             return ACCEPTED
         [verdict] = self._services.dispatcher.publish([message])
-        if not is_failure(verdict.code):
+        if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):
             self.receipts.add(packet_id)
             self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
         return verdict

@@ -9,20 +9,21 @@ from typing import Protocol, cast
 from ..config.settings import format_address
 from ..logs import ThrottledLog
 from ..security.identity import ANONYMOUS
-from .brake import Brake
+from .brake import Brake, Tally, Turns
 from .tls import TlsFailure, TlsLayer
 
 HANDSHAKE_TIMEOUT_S = 10.0  # a peer that has not finished TLS by then is cut off
 LINGER_S = 2.0  # how long a closed connection's peer gets to read our last words
 FLUSH_BYTES = 64 * 1024  # output is gathered until the loop's turn ends, or until there is this much
 CONGESTED_BYTES = 256 * 1024  # with this much that the kernel has not taken, queued messages stay queued
+SLICE_BYTES = 16 * 1024  # input is dealt with in pieces of this size,
+TURN_S = 0.005  # and after this much work on one connection, the others have their turn
 
 
 class Adapter(Protocol):
     """A wire protocol on a channel."""
 
-    def receive(self, data: bytes) -> bool:
-        """Returns whether it was mostly messages that were refused."""
+    def receive(self, data: bytes) -> Tally: ...
 
     def drained(self) -> None:
         """The channel is no longer congested."""
@@ -42,7 +43,7 @@ class Doorway:
         self.max_connections = max_connections
         self.adapt = adapt
         self.accepting = True
-        self.brake = Brake()
+        self.turns = Turns()
         self.empty = asyncio.Event()
         self.empty.set()
         self.refusals = ThrottledLog("connections were refused")
@@ -52,7 +53,12 @@ class Channel(asyncio.Protocol):
     def __init__(self, doorway: Doorway, context: ssl.SSLContext | None) -> None:
         self.peer = "an unknown address"
         self.congested = False
+        self.held_until = 0.0
+        """The loop's time up to which the peer's input waits for its turn."""
         self._doorway = doorway
+        self._brake = Brake(doorway.turns)
+        self._held_input = b""
+        self._busy_s = 0.0
         self._tls = TlsLayer(context) if context else None
         self._loop = asyncio.get_running_loop()
         self._adapter: Adapter | None = None
@@ -83,17 +89,32 @@ class Channel(asyncio.Protocol):
                 self._timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self._handshake_timed_out)
 
     def data_received(self, data: bytes) -> None:
-        if self._closed:
-            return
-        began = perf_counter()
-        if tls := self._tls:
-            data = self._decrypt(tls, data)
-        was_wasted = data and self._adapter and self._adapter.receive(data)
-        if was_wasted and (pause_s := self._doorway.brake.pause_after(began, perf_counter())):
-            self.pause_reading()
-            self._loop.call_later(pause_s, self.resume_reading)
-        if tls and tls.ended:
+        if not self._closed:
+            self._feed(self._decrypt(self._tls, data) if self._tls else data)
+
+    def _feed(self, data: bytes) -> None:
+        """Hands `data` to the adapter, but holds the rest back when the connection has had its share of time."""
+        for start in range(0, len(data), SLICE_BYTES):
+            if self._closed or not self._adapter:
+                return
+            began = perf_counter()
+            tally = self._adapter.receive(data[start : start + SLICE_BYTES])
+            ended = perf_counter()
+            self._busy_s += ended - began
+            if (wait_s := self._brake.wait_after(tally, began, ended)) or self._busy_s > TURN_S:
+                self._busy_s, self._held_input = 0, data[start + SLICE_BYTES :]
+                self.held_until = self._loop.time() + wait_s
+                self.pause_reading()
+                self._loop.call_later(wait_s, self._take_turn)
+                return
+        if self._tls and self._tls.ended:
             self.eof_received()
+
+    def _take_turn(self) -> None:
+        data, self._held_input = self._held_input, b""
+        if self._adapter:
+            self._feed(data)
+        self.resume_reading()
 
     def _decrypt(self, tls: TlsLayer, data: bytes) -> bytes:
         try:
@@ -129,6 +150,8 @@ class Channel(asyncio.Protocol):
             self._doorway.empty.set()
         adapter, self._adapter = self._adapter, None
         if adapter:
+            if self._held_input:  # it has arrived, and may end with a goodbye
+                adapter.receive(self._held_input)
             adapter.hung_up()
 
     def pause_writing(self) -> None:
@@ -200,7 +223,7 @@ class Channel(asyncio.Protocol):
                 self.abort()
 
     def abort(self) -> None:
-        self._closed = True
+        self._closed, self._held_input = True, b""
         self._transport.abort()
 
     def _handshake_timed_out(self) -> None:

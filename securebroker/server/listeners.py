@@ -65,7 +65,7 @@ class Listener:
             self._server.close()
 
     def _accept(self, doorway: Doorway) -> Channel:
-        return Channel(doorway, self.certificates.value if self.certificates else None)
+        return Channel(doorway, self.certificates.value.context if self.certificates else None)
 
     def _bind(self) -> socket.socket:
         if self.settings.tls and self.settings.host is None and socket.has_dualstack_ipv6():

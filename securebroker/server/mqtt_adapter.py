@@ -25,7 +25,7 @@ from ..mqtt.encode import encode, encode_success
 from ..mqtt.properties import NO_PROPERTIES, encode_forwarded
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..store.interface import SubscriptionRow
-from .brake import FLOOD_SHARE
+from .brake import Tally
 from .channel import Channel
 from .mqtt_connect import RECEIVE_MAXIMUM, max_packet_bytes, negotiate, session_expiry
 from .mqtt_output import MAX_ALIASES, MqttOutput
@@ -62,9 +62,9 @@ class MqttAdapter:
 
     # What the channel calls
 
-    def receive(self, data: bytes) -> bool:
+    def receive(self, data: bytes) -> Tally:
         if self._ended:
-            return False
+            return Tally()
         if self._connected:
             self._heard_at = self._loop.time()
         received, refused_before = self._decoder.feed(data), self._hub.dispatcher.refused
@@ -72,21 +72,21 @@ class MqttAdapter:
             for kind, packets in groupby(received, type):
                 self._handle(kind, list(packets))
                 if self._ended:
-                    return False
+                    return Tally()
             if error := self._decoder.error:
                 if not self._connected and data.startswith(_TLS_HELLO):
                     error = ProtocolError("it speaks TLS, and this port is plain TCP")
                 raise error
         except ProtocolError as error:
             self._fail(error.code, str(error))
-            return False
+            return Tally()
         journal = self._hub.journal
         if journal.owes(self._channel):
             journal.batch_bytes += self._decoder.last_bytes + len(received) * MEMORY_OVERHEAD_BYTES
             if journal.batch_bytes > self._hub.quotas.max_batch_bytes:
                 self._channel.pause_reading()
                 journal.after(self._resume)
-        return self._hub.dispatcher.refused - refused_before > FLOOD_SHARE * len(received)
+        return Tally(len(received), self._hub.dispatcher.refused - refused_before)
 
     def drained(self) -> None:
         if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:
@@ -177,14 +177,15 @@ class MqttAdapter:
         if not qos:
             hub.dispatcher.publish(messages)
             return
+        is_v5 = self._output.version == mqtt.V5
         if qos == 2:
             for packet, message in zip(packets, messages, strict=True):
                 self._check_receive_maximum(packet.packet_id)
-                verdict = self._session.publish_once(packet.packet_id, message)
+                verdict = self._session.publish_once(packet.packet_id, message, hears_refusals=is_v5)
                 self._answer(self._acknowledgement(mqtt.PubRec, packet.packet_id, verdict))
             return
         answers = []
-        verdicts = hub.dispatcher.publish(messages, stop_when_full=self._output.version != mqtt.V5)
+        verdicts = hub.dispatcher.publish(messages, stop_when_full=not is_v5)
         try:
             for packet, verdict in zip(packets, verdicts, strict=False):
                 if verdict is ACCEPTED:
@@ -279,7 +280,7 @@ class MqttAdapter:
         self._channel.resume_reading()
 
     def _check_silence(self) -> None:
-        left_s = self._heard_at + self._patience_s - self._loop.time()
+        left_s = max(self._heard_at, self._channel.held_until) + self._patience_s - self._loop.time()
         if left_s > 0.001:
             self._timer = self._loop.call_later(left_s, self._check_silence)
         else:

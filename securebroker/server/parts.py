@@ -2,7 +2,10 @@
 
 import ssl
 from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
+from ..config.line import first_line
 from ..config.settings import Settings, TlsFiles
 from ..constraints import Constraints, load_constraints, parse_constraints
 from ..errors import ConfigError
@@ -31,18 +34,41 @@ class Rules(Reloadable[Constraints]):
             raise ConfigError(f"{fresh.source} has no rules any more; if that is meant, run 'securebroker reload'")
 
 
-class Certificates(Reloadable[ssl.SSLContext]):
+class Tls(NamedTuple):
+    context: ssl.SSLContext
+    doubt: str | None
+
+
+class Certificates(Reloadable[Tls]):
     name = "certificates"
 
     def __init__(self, files: TlsFiles) -> None:
         self._files = files
         super().__init__()
 
-    def load(self) -> ssl.SSLContext:
+    def load(self) -> Tls:
         context = server_context(self._files)
-        doubt = doubt_about(context, self._files.keystore)
-        self._doubts = [doubt] if doubt else []
-        return context
+        return Tls(context, doubt_about(context, self._files.keystore))
 
     def report(self) -> tuple[str, Sequence[str]]:
-        return f"certificates: {self._files.keystore}, {self._files.truststore}", self._doubts
+        doubt = self.value.doubt
+        return f"certificates: {self._files.keystore}, {self._files.truststore}", [doubt] if doubt else []
+
+
+class Line(Reloadable[list[str]]):
+    """It cannot be reloaded, but whoever edits it should hear so."""
+
+    name = "configuration"
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.value = path, []
+        super().__init__()
+
+    def load(self) -> list[str]:
+        _, words = first_line(self._path, [])
+        if self.value and words != self.value:
+            raise ConfigError(f"{self._path} has changed, and that takes a restart")
+        return words
+
+    def report(self) -> tuple[str, Sequence[str]]:
+        return "", ()

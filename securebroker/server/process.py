@@ -3,6 +3,7 @@
 import asyncio
 import signal
 import sys
+from collections.abc import Callable
 
 from ..constraints import time_limit_on_checks
 from ..logs import log
@@ -12,7 +13,10 @@ from .service import Service
 SPARE_FILES = 64  # descriptors for the store, the listeners and the interpreter
 
 
-def serve_until_signalled(service: Service) -> None:
+def serve_until_signalled(load: Callable[[], Service]) -> None:
+    if sys.platform != "win32":
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload; by default it would kill
+    service = load()
     _allow_open_files(service.settings.limits.max_connections)
     with time_limit_on_checks(), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(service))

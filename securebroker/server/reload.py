@@ -1,12 +1,16 @@
 """Puts changed files in force while the broker runs. What does not load leaves the last good version in force."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from contextvars import copy_context
 from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
-from ..config.stamps import Stamps, recording, stamp_of
+from ..config.stamps import UNREAD, Stamps, recording, stamp_of
 from ..errors import ConfigError
 from ..logs import log, printable, quoted
 from .control import Operation
@@ -15,6 +19,7 @@ T = TypeVar("T")
 
 POLL_S = 0.25  # by asking, as notifications miss swapped links and some mounted folders
 STILL_S = 1.0  # files are read once they have not changed for this long, so never in the middle of being saved
+LOAD_TIMEOUT_S = 25.0  # a load that takes longer, as when a check's module hangs, has failed and is left behind
 MAX_LOGGED_WARNINGS = 20  # of one load; the rest are counted
 
 
@@ -22,15 +27,15 @@ class Outcome(Struct):
     name: str
     loaded: bool
     detail: str
-    """What is now in force, or else why it is not."""
+    """What is now in force, or else why it is not. Empty if there is nothing to say."""
     warnings: Sequence[str] = ()
 
     def log(self) -> None:
-        if self.loaded:
+        if not self.loaded:
+            log.error("kept the last good %s: %s", self.name, printable(self.detail, 4000))
+        elif self.detail:
             log.info("reloaded %s", self.detail)
             log_warnings(self.warnings)
-        else:
-            log.error("kept the last good %s: %s", self.name, printable(self.detail, 4000))
 
 
 def log_warnings(warnings: Sequence[str]) -> None:
@@ -46,7 +51,8 @@ class Reloadable(Generic[T]):
     name: str
 
     def __init__(self) -> None:
-        self.on_change: Callable[[T], None] = lambda _: None
+        self.on_change: Callable[[T], Awaitable[Sequence[str]]] | None = None
+        """Puts a new value in force, and returns any warnings about what that did."""
         self._stamps: Stamps = {}
         with recording(self._stamps):
             self.value = self.load()
@@ -63,27 +69,53 @@ class Reloadable(Generic[T]):
 
     def changes(self) -> Stamps | None:
         """The state of its files, if that is not what it last tried to load."""
-        now = {path: stamp_of(path) for path in self._stamps}
-        return None if now == self._stamps else now
+        tried = self._stamps.copy()
+        now = {path: stamp_of(path) for path in tried}
+        return None if now == tried else now
 
     async def reload(self, *, asked: bool) -> Outcome | None:
-        """None if nobody asked, and a file changed again while it was being read."""
-        self._stamps = {}
+        """None if nobody asked, and some file is not still after all."""
+        watched, self._stamps = self._stamps, {}
         try:
             with recording(self._stamps):
-                fresh = await asyncio.to_thread(self.load)
+                fresh = await _on_a_thread_of_its_own(self.load)
             if not asked:
+                self._doubt_new_files(watched)
                 if await asyncio.to_thread(self.changes):
                     return None
                 self.vet(fresh)
         except ConfigError as error:
             return Outcome(self.name, False, str(error))
-        except Exception as bug:  # no file is worth the connections of every client
-            log.exception("loading the %s failed", self.name)
-            return Outcome(self.name, False, f"an internal error: {bug!r}")
+        except Exception as error:  # no file is worth the connections of every client
+            log.debug("loading the %s failed", self.name, exc_info=True)
+            return Outcome(self.name, False, f"loading raised {error!r}")
         self.value = fresh
-        self.on_change(fresh)
-        return Outcome(self.name, True, *self.report())
+        detail, warnings = self.report()
+        return Outcome(self.name, True, detail, [*(await self.on_change(fresh) if self.on_change else ()), *warnings])
+
+    def _doubt_new_files(self, watched: Stamps) -> None:
+        """Nobody has seen these be still, so only their age can tell."""
+        for path in self._stamps.keys() - watched.keys():
+            if (stamp := self._stamps[path]) and time.time() - stamp[-1] / 1e9 < STILL_S:
+                self._stamps[path] = UNREAD
+
+
+async def _on_a_thread_of_its_own(load: Callable[[], T]) -> T:
+    """Not on an executor's, for which the process would wait as it exits."""
+    result: Future[T] = Future()
+    result.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            result.set_result(load())
+        except Exception as error:
+            result.set_exception(error)
+
+    threading.Thread(target=copy_context().run, args=(work,), name="securebroker-reload", daemon=True).start()
+    try:
+        return await asyncio.wait_for(asyncio.wrap_future(result), LOAD_TIMEOUT_S)
+    except TimeoutError:
+        raise ConfigError(f"it did not load within {LOAD_TIMEOUT_S:g} s") from None
 
 
 class _NoArguments(Struct, forbid_unknown_fields=True):
@@ -105,7 +137,7 @@ class Reloader:
                 tasks.create_task(self._watch(part))
             while await self._hang_up.wait():
                 self._hang_up.clear()
-                await self._reload_all("SIGHUP")
+                tasks.create_task(self._reload_all("SIGHUP"))
 
     async def _on_request(self, _: _NoArguments, admin: str) -> dict[str, Any]:
         return {"parts": await self._reload_all(quoted(admin))}
@@ -113,24 +145,22 @@ class Reloader:
     async def _reload_all(self, who: str) -> list[Outcome]:
         async def reload(part: Reloadable[Any]) -> Outcome | None:
             async with self._locks[part]:
-                return await _logged(part, asked=True)
+                if outcome := await part.reload(asked=True):
+                    outcome.log()
+                return outcome
 
         log.info("%s asks for a reload", who)
-        return [outcome for outcome in await asyncio.gather(*map(reload, self._locks)) if outcome]
+        return [outcome for outcome in await asyncio.gather(*map(reload, self._locks)) if outcome and outcome.detail]
 
     async def _watch(self, part: Reloadable[Any]) -> None:
         clock = asyncio.get_running_loop().time
-        seen, seen_at = None, clock()
+        seen, seen_at, said = None, clock(), None
         while True:
             await asyncio.sleep(POLL_S)
             async with self._locks[part]:
                 if (changes := await asyncio.to_thread(part.changes)) != seen:
-                    seen, seen_at = changes, clock()
+                    seen, seen_at, said = changes, clock(), None
                 elif changes and clock() - seen_at >= STILL_S:
-                    await _logged(part, asked=False)
-
-
-async def _logged(part: Reloadable[Any], *, asked: bool) -> Outcome | None:
-    if outcome := await part.reload(asked=asked):
-        outcome.log()
-    return outcome
+                    outcome, seen_at = await part.reload(asked=False), clock()
+                    if outcome and outcome != said:  # a passing fault is tried again and again
+                        (said := outcome).log()

@@ -20,7 +20,7 @@ from .channel import LINGER_S, Doorway
 from .control import Desk, LetterOperations, RetainedOperations
 from .listeners import Listener
 from .mqtt_adapter import MqttAdapter
-from .parts import Rules
+from .parts import Line, Rules
 from .reload import Reloadable, Reloader, log_warnings
 
 
@@ -32,6 +32,7 @@ class Service:
         self.listeners = [Listener(listener) for listener in settings.listeners]
         self._parts: list[Reloadable[Any]] = [self._rules]
         self._parts += [listener.certificates for listener in self.listeners if listener.certificates]
+        self._parts += [Line(settings.source)] if settings.source else []
         limits = settings.limits
         self._quotas = Quotas(
             max_dead_letters=limits.max_dead_letters, max_dead_letter_bytes=limits.max_dead_letter_bytes
@@ -71,7 +72,7 @@ class Service:
         store = SqliteStore(self.settings.data)
         try:
             hub = Hub(store, await store.open(), self._rules.value, time.time, self._quotas)
-            self._rules.on_change = hub.dispatcher.enforce
+            self._rules.on_change = hub.enforce
             log.info("store: %s (durable sessions: %d)", store.path, len(hub.sessions))
             await self._serve(hub, store, Reloader(self._parts, hang_up), stop, on_ready)
         except BaseExceptionGroup as group:

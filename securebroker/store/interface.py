@@ -1,6 +1,7 @@
 """The operations that the core asks of a store, and the rows that pass between them."""
 
-from collections.abc import Collection, Mapping
+from collections import Counter
+from collections.abc import Collection
 from typing import Protocol
 
 from msgspec import Struct, field
@@ -8,7 +9,6 @@ from msgspec import Struct, field
 from ..message import Envelope
 
 CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
-LETTER_BYTES = 64  # what a dead letter takes on disk beyond its texts
 
 
 class SessionRow(Struct):
@@ -70,25 +70,25 @@ class Letter(Struct, array_like=True, gc=False):
     reason: str
     payload_bytes: int
     """More than the message has, if its payload was cut."""
+    size: int
+    """What it counts for against a limit in bytes."""
+    is_superseded: bool = False
+    """It was to be retained, and its topic has been set or cleared since."""
     id: int = 0
     """Given by the store, and rising."""
 
-    @property
-    def size(self) -> int:
-        """What it counts for against a limit in bytes."""
-        message = self.message
-        texts = len(message.topic) + len(message.sender) + len(message.client_id) + len(self.reason)
-        return LETTER_BYTES + texts + len(message.payload) + len(message.properties)
-
 
 class LetterChanges(Struct):
-    added: list[Letter]
-    removed: list[int]
-    dropped: Mapping[str, int]
-    """By kind, how many there was no room for on the way to the store."""
     max_count: int | None
     max_bytes: int | None
     """For each kind. The oldest beyond either are dropped, and counted."""
+    superseded: set[str] = field(default_factory=set)
+    """Topics. This goes for the letters that are in the store already."""
+    added: list[Letter] = field(default_factory=list)
+    removed: list[int] = field(default_factory=list)
+    """Removing the last of a kind resets its count of those dropped."""
+    dropped: Counter[str] = field(default_factory=Counter)
+    """By kind, how many there was no room for on the way to the store."""
 
 
 class LetterTotals(Struct):

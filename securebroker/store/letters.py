@@ -6,7 +6,7 @@ from sqlite3 import Connection
 from msgspec import msgpack
 
 from .interface import Letter, LetterChanges, LetterPage, LetterTotals
-from .statements import delete, insert, take_page
+from .statements import Row, batches, delete, insert, take_page
 
 _unpack = msgpack.Decoder(Letter).decode
 
@@ -24,8 +24,12 @@ _COUNT_DROPPED = """
 
 
 def write(db: Connection, changes: LetterChanges) -> None:
-    insert(db, "dead_letter", ((None, letter.kind, letter.size, msgpack.encode(letter)) for letter in changes.added))
-    delete(db, "dead_letter", ["id"], ((key,) for key in changes.removed))
+    for values, parameters in batches((topic,) for topic in changes.superseded):
+        db.execute(f"UPDATE dead_letter SET retains = NULL WHERE retains IN (SELECT * FROM ({values}))", parameters)
+    insert(db, "dead_letter", map(_columns, changes.added))
+    if changes.removed:
+        delete(db, "dead_letter", ["id"], ((key,) for key in changes.removed))
+        db.execute("DELETE FROM dead_letter_total WHERE count = 0")
     dropped = Counter(changes.dropped)
     for kind, totals in _totals(db).items():
         excess = totals.count - (changes.max_count or totals.count), totals.bytes - (changes.max_bytes or totals.bytes)
@@ -36,12 +40,18 @@ def write(db: Connection, changes: LetterChanges) -> None:
     db.executemany(_COUNT_DROPPED, dropped.items())
 
 
+def _columns(letter: Letter) -> Row:
+    retains = letter.message.topic if letter.message.retain and not letter.is_superseded else None
+    return None, letter.kind, letter.size, retains, msgpack.encode(letter)
+
+
 def read_page(db: Connection, after: int, before: int, newest_first: bool) -> LetterPage:
-    query = f"SELECT id, letter FROM dead_letter WHERE id > ? AND id < ? ORDER BY id {'DESC' if newest_first else ''}"
+    order = "DESC" if newest_first else "ASC"
+    query = f"SELECT id, retains IS NULL, letter FROM dead_letter WHERE id > ? AND id < ? ORDER BY id {order}"
     letters = []
-    for key, packed in take_page(db.execute(query, (after, before))):
+    for key, is_not_to_be_retained, packed in take_page(db.execute(query, (after, before))):
         letters.append(letter := _unpack(packed))
-        letter.id = key
+        letter.id, letter.is_superseded = key, letter.message.retain and bool(is_not_to_be_retained)
     [(newest,)] = db.execute("SELECT coalesce(max(id), 0) FROM dead_letter")
     return LetterPage(letters, newest, _totals(db))
 

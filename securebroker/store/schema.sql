@@ -103,12 +103,14 @@ CREATE TABLE retained (
 
 -- An id is never used twice, so that a reader can go on from the last that it saw.
 CREATE TABLE dead_letter (
-    id     INTEGER PRIMARY KEY AUTOINCREMENT,
-    kind   TEXT NOT NULL,
-    size   INTEGER NOT NULL,
-    letter BLOB NOT NULL -- a MessagePack array of the fields of Letter
+    id      INTEGER PRIMARY KEY AUTOINCREMENT,
+    kind    TEXT NOT NULL,
+    size    INTEGER NOT NULL,
+    retains TEXT, -- the topic, for as long as a replay should retain the message
+    letter  BLOB NOT NULL -- a MessagePack array of the fields of Letter
 );
 
+CREATE INDEX dead_letter_by_topic ON dead_letter (retains) WHERE retains IS NOT NULL;
 CREATE INDEX dead_letter_by_kind ON dead_letter (kind, id, size);
 
 CREATE TABLE dead_letter_total (

@@ -1,6 +1,7 @@
 """Takes requests from administrators, and answers them one at a time."""
 
 import asyncio
+import json
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -9,8 +10,8 @@ import msgspec
 from ...core.dispatcher import ACCEPTED
 from ...core.hub import Hub
 from ...core.routes import Verdict
-from ...errors import ConfigError, did_you_mean
-from ...logs import printable, quoted
+from ...errors import ConfigError, StoreError, did_you_mean
+from ...logs import log, printable, quoted
 from ...message import Envelope
 from ...mqtt.properties import Properties, decode_forwarded, encode_forwarded
 from ...mqtt.reasons import Reason
@@ -55,8 +56,14 @@ class Desk:
                 response = {"ok": True, **await self._perform(request)}
             except ConfigError as error:
                 response = {"ok": False, "error": str(error)}
+            except StoreError:
+                raise
+            except Exception as bug:  # no request is worth the connections of every client
+                log.exception("the request %s failed", quoted(request.topic))
+                response = {"ok": False, "error": f"an internal error: {bug!r}"}
             await self._hub.journal.completed()  # what the response reports is on disk by then
-            self._respond(request, msgspec.json.encode(response))
+            # Unlike msgspec, json can write a file's name that is not Unicode.
+            self._respond(request, json.dumps(response, default=msgspec.to_builtins).encode())
 
     async def _perform(self, request: Envelope) -> dict[str, Any]:
         name = request.topic.removeprefix(_PREFIX)

@@ -1,14 +1,13 @@
 """Listing, replaying and purging dead letters. A request covers one page of them, and says where it got to."""
 
+import time
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct, structs
 
-from ...core.dispatcher import UNHEARD
 from ...core.hub import Hub
 from ...errors import ConfigError
 from ...logs import log, quoted
-from ...message import Envelope
 from ...mqtt.properties import decode_forwarded
 from ...mqtt.reasons import is_failure
 from ...records import Kind, Record, record_of
@@ -16,6 +15,7 @@ from ...store.interface import Letter, Store
 from ...topics import covers, filter_problem
 from .desk import Operation
 
+REPLAY_TURN_S = 0.05  # every client waits for a page of a replay, so it ends early after this long
 MAX_ID = 2**63 - 1
 Id = Annotated[int, Meta(ge=0, le=MAX_ID)]
 
@@ -65,9 +65,7 @@ class LetterOperations:
     async def _select(self, selection: Selection) -> tuple[list[Letter], dict[str, Any]]:
         if problem := filter_problem(selection.topic):
             raise ConfigError(f"{quoted(selection.topic)} is not a topic filter: {problem}")
-        if not self._hub.dead_letters.is_saved:
-            self._hub.dead_letters.save_now()
-            await self._hub.journal.completed()
+        await self._hub.dead_letters.flush()
         page = await self._store.read_letters(selection.after, selection.before, selection.newest_first)
         now = self._hub.clock()
         place = {"reached": page.letters[-1].id if page.letters else None, "newest": page.newest, "totals": page.totals}
@@ -85,29 +83,34 @@ class LetterOperations:
     async def _replay(self, replay: Replay, admin: str) -> dict[str, Any]:
         """A letter goes in the transaction that stores its message, so a crash neither loses nor repeats it."""
         letters, place = await self._select(replay)
-        dispatcher, now = self._hub.dispatcher, self._hub.clock()
-        replayed, kept, unheard = [], [], 0
+        replayed, kept, deadline = [], [], time.monotonic() + REPLAY_TURN_S
         for letter in letters:
-            if not (obstacle := _obstacle(letter, now)):
-                message = self._revived(letter.message)
-                verdict = (
-                    dispatcher.foresee(message) if replay.dry_run else dispatcher.publish([message], is_replay=True)[0]
-                )
-                unheard += verdict is UNHEARD and not message.retain
-                obstacle = verdict.reason if verdict and is_failure(verdict.code) else None
-            if obstacle:
+            if obstacle := _obstacle(letter, self._hub.clock()) or self._publish(letter, replay.dry_run):
                 kept.append({"id": letter.id, "topic": letter.message.topic, "reason": obstacle})
             else:
                 replayed.append(letter.id)
+            if time.monotonic() > deadline:
+                place["reached"] = letter.id
+                break
         if not replay.dry_run:
             self._remove(replayed, admin, "replayed")
-        return {"replayed": len(replayed), "unheard": unheard, "kept": kept, **place}
+        return {"replayed": len(replayed), "kept": kept, **place}
 
-    def _revived(self, message: Envelope) -> Envelope:
+    def _publish(self, letter: Letter, dry_run: bool) -> str | None:
+        """Returns why not, if the message does not go out."""
+        dispatcher, original = self._hub.dispatcher, letter.message
+        held = self._hub.retained.get(original.topic)  # which may be a later letter, replayed first
+        retain = original.retain and not letter.is_superseded and not (held and held.received > original.received)
         # At QoS 0, a replay of thousands would outrun its subscribers and be dropped.
-        held = self._hub.retained.get(message.topic)
-        is_outdated = held is not None and held.received > message.received
-        return structs.replace(message, qos=message.qos or 1, retain=message.retain and not is_outdated)
+        message = structs.replace(original, qos=original.qos or 1, retain=retain)
+        if refusal := dispatcher.foresee(original):
+            return refusal.reason
+        if not retain and not dispatcher.has_subscribers(message.topic):
+            return "nobody subscribes to it, so it would be lost"
+        if dry_run:
+            return None
+        [verdict] = dispatcher.publish([message], is_replay=True)
+        return verdict.reason if is_failure(verdict.code) else None
 
     def _remove(self, ids: list[int], admin: str, verb: str) -> None:
         if ids:
