@@ -1,5 +1,6 @@
 import json
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from support.rules import judge, load, reason_for, violation_of
 
 from securebroker import ConfigError
-from securebroker.constraints import load_constraints
+from securebroker.constraints import all_surely_pass, load_constraints
 from securebroker.constraints.validators import RULE_NAMES
 
 
@@ -96,6 +97,18 @@ def test_repeats_are_told_from_colons_and_escapes(first, second):
     a, b = json.dumps(first), json.dumps(second).replace("::", "\\u003a:")
     assert judge("type=json", f'{{"x":{a},"y":{b}}}'.encode()) is None
     assert "twice" in judge("type=json", f'{{"x":{a},"x":{b}}}'.encode())
+
+
+TRICKY = [b'{"a":1,"a":2}', b'{"a":{"b":1,"b":2}}', b'{"a":%s}' % nested(101), b'{"a":"b:c"}', b"[1]", b"1", b"{"]
+
+
+@pytest.mark.parametrize("rule", VERDICTS)
+def test_judging_many_at_once_never_passes_one_that_fails_alone(rule):
+    good, bad = VERDICTS[rule]
+    rules = load(f"t {{\n{rule}\n}}").rules_for("t")
+    assert all_surely_pass(rules, good) or "also" in rule
+    for payload, usual in product(bad + TRICKY, [good[0], b'{"a":1}']):
+        assert not (all_surely_pass(rules, [usual, payload, usual]) and judge(rule, payload))
 
 
 @given(st.sampled_from(list(VERDICTS)), st.binary(max_size=200))

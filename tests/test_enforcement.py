@@ -112,6 +112,17 @@ def test_rule_that_only_warns_lets_messages_wills_and_retained_ones_through(star
     assert f"let through a message to 't' from 'p' ('anonymous'): {REASON}" in caplog.text
 
 
+@pytest.mark.parametrize(
+    "odd_one", [mqtt.Publish("t", b"300"), mqtt.Publish("u", b"1"), mqtt.Publish("v", b"1", 0, True)]
+)
+def test_burst_is_no_way_around(start, connect, odd_one):
+    broker = start(f"{RULES}\nu {{ max=0 }}\nv {{ retain=never }}")
+    subscriber, good = connect(broker), [mqtt.Publish("v" if odd_one.retain else "t", b"20")] * 20
+    subscriber.subscribe("#")
+    connect(broker).send(*good, odd_one, *good)
+    assert subscriber.payloads(40) == [b"20"] * 40
+
+
 def test_alias_is_no_way_around(broker, connect):
     publisher = connect(broker)
     publisher.publish("t", b"1", topic_alias=1)

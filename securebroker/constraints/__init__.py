@@ -2,13 +2,14 @@
 
 from .checks import time_limit_on_checks
 from .loader import load_constraints, parse_constraints
-from .rules import Constraints, Rule, RuleBlock, Violation, first_violation
+from .rules import Constraints, Rule, RuleBlock, Violation, all_surely_pass, first_violation
 
 __all__ = [
     "Constraints",
     "Rule",
     "RuleBlock",
     "Violation",
+    "all_surely_pass",
     "first_violation",
     "load_constraints",
     "parse_constraints",

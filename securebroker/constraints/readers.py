@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -76,7 +77,7 @@ def parse_bound(text: str) -> float:
 
 
 def read_json(payload: bytes) -> Any:
-    if (length := len(payload)) > MAX_VALUES:
+    if len(payload) > MAX_VALUES:
         _check_size(payload)
     try:
         document = _decode_json(payload)
@@ -85,16 +86,35 @@ def read_json(payload: bytes) -> Any:
         raise Unreadable(f"{excerpt(payload)}, which is not JSON ({cause})") from None
     except RecursionError:
         raise _too_deep() from None
-    if length > 2 * MAX_JSON_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_JSON_DEPTH:
+    _check_structure(payload, document)
+    return document
+
+
+def read_all(read: Callable[[bytes], Any], payloads: list[bytes]) -> list[Any]:
+    """`read` on each payload. Small, flat JSON objects are the usual case, and need no Python code run for each."""
+    if read is not read_json or len(joined := b"".join(payloads)) > MAX_VALUES:
+        return list(map(read, payloads))
+    try:
+        documents = list(map(_decode_json, payloads))
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        raise Unreadable("a payload that is not JSON") from None
+    are_objects = set(map(type, documents)) == {dict}
+    if not are_objects or joined.count(b":") != sum(map(len, documents)) or b"[" in joined:
+        for payload, document in zip(payloads, documents, strict=True):
+            _check_structure(payload, document)
+    return documents
+
+
+def _check_structure(payload: bytes, document: Any) -> None:
+    if len(payload) > 2 * MAX_JSON_DEPTH and payload.count(b"[") + payload.count(b"{") > MAX_JSON_DEPTH:
         _check_depth(document)
     # The decoder keeps the last of two equal keys, where a subscriber's may keep the first, unvalidated one.
     # A lost key takes a colon with it, so counting colons clears nearly every document without a second parse.
     colons = payload.count(b":")
-    if type(document) is dict and colons == len(document):
-        return document
-    if colons and (b"\\u003" in payload or colons != _encode_json(document).count(b":")):
+    if not colons or (type(document) is dict and colons == len(document)):
+        return
+    if b"\\u003" in payload or colons != _encode_json(document).count(b":"):
         _check_keys(payload)
-    return document
 
 
 def _check_size(payload: bytes) -> None:

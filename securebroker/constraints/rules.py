@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ..message import Envelope, trial_message
 from ..topics import TopicTree, covers
-from .readers import Unreadable, excerpt
+from .readers import Unreadable, excerpt, read_all
 from .validator import Domain, Validator
 
 
@@ -118,6 +118,25 @@ def first_violation(rules: Sequence[Rule], message: Envelope) -> Violation | Non
         is_shown = got.startswith(shown) or got == shown[1:-1] or not payload
         return Violation(rule, got if is_shown else f"{got}; payload: {shown}")
     return None
+
+
+def all_surely_pass(rules: Sequence[Rule], payloads: list[bytes]) -> bool:
+    """Quicker than `first_violation` on each. After False, that has to tell which fail, if any do."""
+    if rules and rules[-1].validator.read is None:  # saves the work on those before it
+        return False
+    read, values = None, []
+    try:
+        for rule in rules:
+            validator = rule.validator
+            if validator.read is None:  # it needs the whole message, and a check should not be run twice
+                return False
+            if validator.read is not read:
+                values = read_all(read := validator.read, payloads)
+            if not all(map(validator.accepts, values)):
+                return False
+    except Unreadable:
+        return False
+    return True
 
 
 def domain_of(rules: Iterable[Rule]) -> Domain:

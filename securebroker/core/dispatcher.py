@@ -1,8 +1,9 @@
 """The one path that every message takes: topic, constraints, limits, store, subscribers."""
 
 from collections.abc import Callable, Iterator
+from operator import attrgetter
 
-from ..constraints import Constraints, Violation, first_violation
+from ..constraints import Constraints, Violation, all_surely_pass, first_violation
 from ..logs import ThrottledLog, log, quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason, is_failure
@@ -13,6 +14,10 @@ from .quotas import Quotas
 from .retained import Retained
 from .routes import FOR_THE_BROKER, Route, Routes, Verdict
 from .streams import Streams
+
+MIN_JUDGED_TOGETHER = 8  # fewer messages are quicker to judge one by one
+
+_topic_of, _payload_of = attrgetter("topic"), attrgetter("payload")
 
 ACCEPTED = Verdict(Reason.SUCCESS)
 UNHEARD = Verdict(Reason.NO_MATCHING_SUBSCRIBERS)
@@ -61,10 +66,11 @@ class Dispatcher:
         cached, resolve = self._routes.cache.get, self._routes.resolve
         run: list[Envelope] = []
         run_route = None
+        in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
-            if route.rules and not verdict and (violation := first_violation(route.rules, message)):
+            if in_doubt and route.rules and not verdict and (violation := first_violation(route.rules, message)):
                 verdict = self._weigh(violation, message)
             if not verdict and (message.qos or message.retain):
                 message.id = self.last_id = self.last_id + 1
@@ -84,6 +90,10 @@ class Dispatcher:
             verdicts.append(ACCEPTED if route.streams else UNHEARD)
         self._dispatch(run, run_route)
         return verdicts
+
+    def _all_surely_pass(self, messages: list[Envelope]) -> bool:
+        topic, *others = set(map(_topic_of, messages))
+        return not others and all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
 
     def _dispatch(self, run: list[Envelope], route: Route | None) -> None:
         if route is None:
