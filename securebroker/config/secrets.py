@@ -1,0 +1,26 @@
+"""Passwords in switches. No error, log line or repr shows one."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import ConfigError
+from ..logs import quoted
+from .text import read_text
+
+
+@dataclass(frozen=True)
+class Secret:
+    written: str = field(repr=False)
+    """The password itself, `env:NAME` or `file:PATH`."""
+    base: Path = Path()
+
+    def reveal(self) -> str:
+        kind, _, name = self.written.partition(":")
+        if kind == "env" and name:
+            if name not in os.environ:
+                raise ConfigError(f"the variable {quoted(name)} is not set; it should hold a password")
+            return os.environ[name]
+        if kind == "file" and name:
+            return read_text(self.base / name, "the file with the password").partition("\n")[0]
+        return self.written

@@ -1,0 +1,92 @@
+"""What can be told of a certificate by looking at it."""
+
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import TypeVar
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from ..logs import quoted
+from .identity import ANONYMOUS
+
+E = TypeVar("E", bound=x509.ExtensionType)
+
+WARN_AHEAD_S = 30 * 86400  # or a quarter of its life, for a certificate that is renewed often
+
+_CALLED_A_CA = re.compile(r"(?<![A-Z])CA(?![A-Za-z])|(?i:\bca\b|root|authority)")
+
+
+def extension(certificate: x509.Certificate, kind: type[E]) -> E | None:
+    with suppress(x509.ExtensionNotFound):
+        return certificate.extensions.get_extension_for_class(kind).value
+    return None
+
+
+def identity_of(certificate: x509.Certificate) -> str | None:
+    """The CN, else the first DNS or URI SAN."""
+    names = [str(attribute.value) for attribute in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)]
+    alternatives = extension(certificate, x509.SubjectAlternativeName) or ()
+    names += [name.value for name in alternatives if isinstance(name, x509.DNSName | x509.UniformResourceIdentifier)]
+    identity = next(filter(None, names), None)
+    return None if identity == ANONYMOUS else identity
+
+
+def subject_of(certificate: x509.Certificate) -> str:
+    return quoted(certificate.subject.rfc4514_string())
+
+
+def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
+    try:
+        certificate.verify_directly_issued_by(issuer)
+    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
+        return False
+    return True
+
+
+def could_issue(certificate: x509.Certificate) -> bool:
+    """Whether OpenSSL would take it for a CA."""
+    basics = extension(certificate, x509.BasicConstraints)
+    return basics.ca if basics else certificate.version is x509.Version.v1 and certificate.subject == certificate.issuer
+
+
+def is_meant_to_issue(certificate: x509.Certificate) -> bool:
+    """`openssl req -x509` marks whatever it makes as a CA, so that mark alone does not tell a CA from a device."""
+    if usage := extension(certificate, x509.KeyUsage):
+        return could_issue(certificate) and usage.key_cert_sign
+    is_self_signed = certificate.subject == certificate.issuer
+    names = " ".join(str(each.value) for each in certificate.subject if each.oid == NameOID.COMMON_NAME)
+    return could_issue(certificate) and (not is_self_signed or bool(_CALLED_A_CA.search(names)))
+
+
+def serves(certificate: x509.Certificate, purpose: x509.ObjectIdentifier) -> bool:
+    purposes = extension(certificate, x509.ExtendedKeyUsage)
+    return purposes is None or purpose in purposes
+
+
+def show_time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def date_trouble(certificate: x509.Certificate, now: float) -> str | None:
+    """Completes "the certificate ...", if it is out of date or soon will be."""
+    start, end = certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
+    if now < start:
+        return f"is not valid before {show_time(start)}; check the clocks"
+    if now > end:
+        return f"expired on {show_time(end)}; renew it"
+    return f"expires on {show_time(end)}; renew it" if end - now < min(WARN_AHEAD_S, (end - start) / 4) else None
+
+
+def unfit_for_a_broker(certificate: x509.Certificate) -> Iterator[str]:
+    """Each completes "the certificate ..."."""
+    if not serves(certificate, ExtendedKeyUsageOID.SERVER_AUTH):
+        yield "is not one for a server, so clients will refuse it"
+    if not extension(certificate, x509.SubjectAlternativeName):
+        yield (
+            "has no subject alternative name (SAN), so clients that check the host name will refuse it unless they "
+            "pin it; reissue it with one, as 'securebroker certs init --host NAME --force' does"
+        )

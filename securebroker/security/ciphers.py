@@ -1,0 +1,52 @@
+"""Cipher suites, by IANA's names or OpenSSL's."""
+
+import re
+import ssl
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from cryptography.hazmat.primitives.asymmetric.rsa import RSAPrivateKey
+
+from ..errors import ConfigError, did_you_mean
+from ..logs import quoted
+
+FORWARD_SECRET_AEAD = "ECDHE+AESGCM:ECDHE+CHACHA20"  # for TLS 1.2; the suites of 1.3 all are
+# A client offers more, last, since only a broker that has been told to use nothing better picks them.
+FOR_CLIENTS = f"{FORWARD_SECRET_AEAD}:ECDHE+AES:DHE+AESGCM:kRSA+AES:!aNULL:!aDSS:!PSK"
+
+
+@cache
+def _known() -> dict[str, Any]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.set_ciphers("ECDHE+HIGH:kRSA+HIGH:!aNULL:!eNULL:!PSK:!3DES")  # DHE would need parameters from a file
+    return {suite["name"]: suite for suite in context.get_ciphers()}
+
+
+def _openssl_name(name: str) -> str:
+    if not (parts := re.fullmatch(r"TLS_(\w+)_WITH_(\w+)", name)):
+        return name
+    cipher = re.sub(r"(?<=[A-Z])_(?=128|256|8)|_CBC|(?<=POLY1305)_SHA256", "", parts[2])
+    return f"{parts[1]}_{cipher}".removeprefix("RSA_").replace("_", "-")
+
+
+def choose(names: Sequence[str], key: object, *, with_tls_13: bool) -> tuple[str, list[str]]:
+    """OpenSSL's cipher string for TLS 1.2, and warnings."""
+    chosen, doubts = [], []
+    for name in names:
+        if (suite := _known().get(_openssl_name(name.upper()))) is None:
+            advice = did_you_mean(_openssl_name(name.upper()), _known())
+            raise ConfigError(f"the cipher suite {quoted(name)} is unknown, unsafe or not supported; {advice}")
+        if suite["protocol"] == "TLSv1.3":
+            doubts.append(f"{name} has no effect, as the suites of TLS 1.3 cannot be chosen")
+        elif (suite["auth"] == "auth-rsa") != isinstance(key, RSAPrivateKey):
+            doubts.append(f"{name} needs another type of key than the broker's; see 'certs init --key-type'")
+        else:
+            chosen.append(suite["name"])
+            if suite["kea"] == "kx-rsa":
+                doubts.append(f"{name} has no forward secrecy: whoever gets the broker's key can read recorded traffic")
+    if names and not chosen and not with_tls_13:
+        raise ConfigError(f"no client could connect: {doubts[0]}")
+    if chosen and with_tls_13:
+        doubts.append("-c applies to TLS 1.2 only; add -pr TLSv1.2 to allow no other suites")
+    return ":".join(chosen) or FORWARD_SECRET_AEAD, doubts

@@ -1,0 +1,205 @@
+"""Keys and certificates from PEM, DER, PKCS#12 and JKS files, told apart by their content."""
+
+import binascii
+import os
+import re
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric.types import PrivateKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding, load_der_private_key, load_pem_private_key, pkcs12
+
+from ..config.text import decode, read_bytes
+from ..errors import ConfigError
+from ..logs import printable
+from . import jks
+from .certificates import is_issued_by
+
+DEFAULT_PASSWORD = "snowflake"  # of JKS and PKCS#12 files, as in the Java broker whose line this one takes
+
+_HOW_TO_MAKE = "'securebroker certs init' makes a CA and certificates"
+_JCEKS = b"\xce\xce\xce\xce"
+_PKCS12 = re.compile(rb"\x30(?:[\x00-\x80]|\x81.|\x82..|\x83...)\x02\x01\x03", re.DOTALL)
+
+
+class Password(NamedTuple):
+    text: str | None
+    setting: str
+    """How to give one, for errors."""
+
+    def error(self, path: Path) -> ConfigError:
+        problem = "needs a password" if self.text is None else "does not open with the password given"
+        return ConfigError(f"{path.absolute()} {problem}, or is damaged; give the right one with {self.setting}")
+
+
+class KeyPair(NamedTuple):
+    key: PrivateKeyTypes
+    chain: list[x509.Certificate]
+    """Its own certificate, then any of its issuers."""
+    took_default_password: bool
+
+
+def read_key_pair(path: Path, key_path: Path | None, password: Password) -> KeyPair:
+    data = read_bytes(path, "the certificate file", if_missing=_HOW_TO_MAKE)
+    is_store = _is_store(data, path)
+    if is_store and key_path:
+        raise ConfigError(f"{path.absolute()} is a key store, so {key_path} is not needed; leave that out")
+    if is_store:
+        key, certificates = (
+            _jks_pair(data, path, password) if data.startswith(jks.MAGIC) else _p12_pair(data, path, password)
+        )
+    else:
+        certificates = [parse(der, path) for der in _plain_certificates(data, path)]
+        key_path = key_path or (path if b"PRIVATE KEY-----" in data.replace(b"\0", b"") else _key_beside(path))
+        key = _plain_key(key_path, password)
+    own = next((each for each in certificates if each.public_key() == key.public_key()), None)
+    if own is None:
+        raise ConfigError(
+            f"the key {(key_path or path).absolute()} does not belong to the certificate {path.absolute()}"
+        )
+    return KeyPair(key, _chain(own, certificates), is_store and password.text is None)
+
+
+def read_trusted(path: Path, password: Password, *, or_issuers: bool = False) -> list[bytes]:
+    """As DER. The chain of a store's own key is not trusted, but with `or_issuers` stands in if nothing else is."""
+    data = read_bytes(path, "the CA file", if_missing=_HOW_TO_MAKE)
+    if not _is_store(data, path):
+        return _plain_certificates(data, path)
+    if data.startswith(jks.MAGIC):
+        store = _jks(data, path)  # as in Java, its certificates can be read with no password
+        trusted, issuers = store.trusted, [der for entry in store.keys for der in entry.chain[1:]]
+    else:
+        trusted, issuers = _p12_trusted(_p12(data, path, password))
+    if found := trusted or (issuers if or_issuers else []):
+        return found
+    raise ConfigError(f"{path.absolute()} holds no trusted certificate; add one with 'keytool -importcert'")
+
+
+def read_own_certificate(path: Path, password: Password) -> x509.Certificate:
+    """What a key pair's file shows to others. For PEM, the key need not be at hand."""
+    data = read_bytes(path, "the certificate file", if_missing=_HOW_TO_MAKE)
+    if _is_store(data, path):
+        return read_key_pair(path, None, password).chain[0]
+    return parse(_plain_certificates(data, path)[0], path)
+
+
+def parse(der: bytes, path: Path) -> x509.Certificate:
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of oddities in old certificates that OpenSSL takes
+            certificate = x509.load_der_x509_certificate(der)
+            _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        UnsupportedAlgorithm,
+        x509.InvalidVersion,
+        x509.DuplicateExtension,
+    ) as error:
+        raise ConfigError(
+            f"a certificate in {path.absolute()} is damaged ({printable(str(error), 80)}); copy it again"
+        ) from None
+    return certificate
+
+
+def pem_blocks(data: bytes, path: Path, label: str) -> list[bytes]:
+    """As DER, however an editor saved the text. A file that is DER already is one block."""
+    if data[:1] == b"\x30" and b"-----BEGIN" not in data:
+        return [data]
+    text = decode(data, str(path)) if b"\0" in data[:4] else data.decode("latin-1")
+    bodies = re.findall(f"-----BEGIN {label}-----([^-]*)(-----END {label}-----)?", text)
+    with suppress(ValueError):
+        if all(end for _, end in bodies):
+            return [binascii.a2b_base64("".join(body.split()), strict_mode=True) for body, _ in bodies]
+    raise ConfigError(f"{path.absolute()} is damaged or cut short; copy it again")
+
+
+def _is_store(data: bytes, path: Path) -> bool:
+    if data.startswith(_JCEKS):
+        raise ConfigError(
+            f"{path.absolute()} is JCEKS; convert it with 'keytool -importkeystore -deststoretype PKCS12'"
+        )
+    return data.startswith(jks.MAGIC) or bool(_PKCS12.match(data))
+
+
+def _plain_certificates(data: bytes, path: Path) -> list[bytes]:
+    if certificates := pem_blocks(data, path, "CERTIFICATE"):
+        return certificates
+    raise ConfigError(f"{path.absolute()} holds no certificate in PEM, PKCS#12 or JKS form; {_HOW_TO_MAKE}")
+
+
+def _key_beside(path: Path) -> Path:
+    certbots = path.with_name("privkey.pem")
+    return certbots if path.name == "fullchain.pem" and os.path.exists(certbots) else path.with_suffix(".key")
+
+
+def _plain_key(path: Path, password: Password) -> PrivateKeyTypes:
+    data = read_bytes(path, "the key file", if_missing=_HOW_TO_MAKE)
+    load: Callable[..., PrivateKeyTypes] = load_der_private_key
+    if b"PRIVATE KEY-----" in data.replace(b"\0", b""):
+        load, data = load_pem_private_key, decode(data, str(path)).encode() if b"\0" in data[:4] else data
+        data = b"\n".join(line.strip() for line in data.removeprefix(b"\xef\xbb\xbf").splitlines())
+    try:
+        return load(data, None)
+    except TypeError:  # it is encrypted
+        with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+            return load(data, os.fsencode(password.text or ""))
+        raise password.error(path) from None
+    except (ValueError, UnsupportedAlgorithm):
+        raise ConfigError(f"the key file {path.absolute()} holds no usable private key; {_HOW_TO_MAKE}") from None
+
+
+def _chain(own: x509.Certificate, others: list[x509.Certificate]) -> list[x509.Certificate]:
+    chain = [own]
+    while issuer := next((each for each in others if each not in chain and is_issued_by(chain[-1], each)), None):
+        chain.append(issuer)
+    return chain
+
+
+def _jks(data: bytes, path: Path) -> jks.Jks:
+    try:
+        return jks.Jks(data)
+    except ValueError as error:
+        raise ConfigError(f"the key store {path.absolute()} is damaged: {error}; copy it again") from None
+
+
+def _jks_pair(data: bytes, path: Path, password: Password) -> tuple[PrivateKeyTypes, list[x509.Certificate]]:
+    store, text = _jks(data, path), DEFAULT_PASSWORD if password.text is None else password.text
+    if len(store.keys) != 1:
+        aliases = printable(", ".join(entry.alias for entry in store.keys) or "none")
+        raise ConfigError(f"{path.absolute()} must hold exactly one key, and has: {aliases}; see 'keytool -list'")
+    with suppress(ValueError, TypeError, UnsupportedAlgorithm):
+        if store.is_sealed_by(text) and (key := store.keys[0].unseal(text)):
+            return load_der_private_key(key, None), [parse(der, path) for der in store.keys[0].chain]
+    raise password.error(path)
+
+
+def _p12(data: bytes, path: Path, password: Password) -> pkcs12.PKCS12KeyAndCertificates:
+    for text in (DEFAULT_PASSWORD if password.text is None else password.text, ""):
+        with suppress(ValueError, UnsupportedAlgorithm), warnings.catch_warnings(action="ignore"):
+            return pkcs12.load_pkcs12(data, os.fsencode(text) or None)
+    raise password.error(path)
+
+
+def _p12_pair(data: bytes, path: Path, password: Password) -> tuple[PrivateKeyTypes, list[x509.Certificate]]:
+    store = _p12(data, path, password)
+    if store.key is None or store.cert is None:
+        raise ConfigError(f"{path.absolute()} holds no key with its certificate; is it the trust store?")
+    return store.key, [entry.certificate for entry in (store.cert, *store.additional_certs)]
+
+
+def _p12_trusted(store: pkcs12.PKCS12KeyAndCertificates) -> tuple[list[bytes], list[bytes]]:
+    """The library lists both together. A trusted entry has an alias; an issuer has none, or its subject for one."""
+    others = [entry.certificate for entry in store.additional_certs]
+    issuers = _chain(store.cert.certificate, others)[1:] if store.cert else []
+    trusted = [
+        entry.certificate
+        for entry in store.additional_certs
+        if entry.certificate not in issuers or (entry.friendly_name and b"=" not in entry.friendly_name)
+    ]
+    return [each.public_bytes(Encoding.DER) for each in trusted], [each.public_bytes(Encoding.DER) for each in issuers]

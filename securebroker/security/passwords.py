@@ -1,0 +1,132 @@
+"""Files of NAME:HASH lines: our own scrypt, and the SHA-512, PBKDF2 and Argon2 hashes that Mosquitto writes."""
+
+import hashlib
+import os
+import re
+import secrets
+import tempfile
+from base64 import b64decode, b64encode
+from collections.abc import Callable
+from hmac import compare_digest
+from pathlib import Path
+
+from ..config.text import read_text
+from ..errors import ConfigError
+from ..logs import quoted
+from .identity import ANONYMOUS
+
+LOG_COST = 15  # scrypt's N is 2 to this: 32 MiB and about 0.1 s for each guess
+MAX_HASH_BYTES = 256 * 2**20  # a hash that needs more memory never matches
+
+_BASE64 = r"([A-Za-z0-9+/]{8,}={0,2})"
+
+
+def _bytes(text: str) -> bytes:
+    return b64decode(text.rstrip("=") + "==")
+
+
+def _scrypt(password: bytes, salt: bytes, log_cost: str, r: str, p: str) -> bytes:
+    return hashlib.scrypt(
+        password, salt=salt, n=2 ** int(log_cost), r=int(r), p=int(p), maxmem=MAX_HASH_BYTES, dklen=32
+    )
+
+
+def _argon2(password: bytes, salt: bytes, memory: str, passes: str, lanes: str) -> bytes:
+    from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+
+    kib = min(int(memory), MAX_HASH_BYTES // 1024)
+    return Argon2id(salt=salt, length=32, iterations=int(passes), lanes=int(lanes), memory_cost=kib).derive(password)
+
+
+_SCHEMES: dict[re.Pattern[str], Callable[..., bytes]] = {
+    re.compile(rf"{head}\${_BASE64}\${_BASE64}"): derive
+    for head, derive in (
+        (r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)", _scrypt),
+        (r"\$6", lambda password, salt: hashlib.sha512(password + salt).digest()),
+        (r"\$7\$(\d{1,7})", lambda password, salt, rounds: hashlib.pbkdf2_hmac("sha512", password, salt, int(rounds))),
+        (r"\$argon2id\$v=19\$m=(\d{1,7}),t=(\d\d?),p=(\d\d?)", _argon2),
+    )
+}
+
+
+def make_hash(password: bytes) -> str:
+    salt = secrets.token_bytes(16)
+    digest = _scrypt(password, salt, str(LOG_COST), "8", "1")
+    return f"$scrypt$ln={LOG_COST},r=8,p=1${b64encode(salt).decode()}${b64encode(digest).decode()}"
+
+
+def verify(password: bytes, hashed: str) -> bool:
+    """Slow on purpose."""
+    for scheme, derive in _SCHEMES.items():
+        if parts := scheme.fullmatch(hashed):
+            *costs, salt, digest = parts.groups()
+            try:
+                return compare_digest(derive(password, _bytes(salt), *costs), _bytes(digest))
+            except (ValueError, TypeError, OverflowError):
+                break
+    return False
+
+
+def read_passwords(path: Path) -> dict[str, str]:
+    """Each name's hash. No error quotes a line, which may be a password."""
+    hashes: dict[str, str] = {}
+    text = read_text(path, "the password file", if_missing="'securebroker passwd FILE NAME' makes one")
+    for number, line in enumerate(text.split("\n"), 1):
+        if (entry := _entry(line)) is None:
+            continue
+        name, hashed = entry
+        if not name or not any(scheme.fullmatch(hashed) for scheme in _SCHEMES):
+            problem = "this is not NAME:HASH; 'securebroker passwd FILE NAME' writes such a line"
+        elif name == ANONYMOUS or name in hashes:
+            problem = f"{quoted(name)} is {'reserved' if name == ANONYMOUS else 'here twice'}; remove this line"
+        else:
+            hashes[name] = hashed
+            continue
+        raise ConfigError(f"{path.absolute()}:{number}: {problem}")
+    return hashes
+
+
+def _entry(line: str) -> tuple[str, str] | None:
+    name, _, hashed = line.partition(":")
+    return None if not line.strip() or line.lstrip().startswith("#") else (name.strip(), hashed.strip())
+
+
+def check_name(name: str) -> None:
+    if not name or not name.isprintable() or name != name.strip() or ":" in name or name.startswith("#"):
+        raise ConfigError(f"{quoted(name)} cannot log in; a name has no colon, and no # or space at its start or end")
+    if name == ANONYMOUS:
+        raise ConfigError(f"the name {quoted(name)} is reserved; choose another")
+
+
+def set_password(path: Path, name: str, password: bytes | None) -> bool:
+    """None removes the name. Other lines stay as they are. Returns whether the name was there."""
+    path = path.resolve()
+    existed = os.path.exists(path)
+    lines = read_text(path, "the password file").splitlines() if existed else []
+    if any(entry and not entry[1] for entry in map(_entry, lines)):
+        raise ConfigError(f"{path} has lines that are not NAME:HASH; is it the right file?")
+    kept = [line for line in lines if (_entry(line) or ("",))[0] != name]
+    added = [] if password is None else [f"{name}:{make_hash(password)}"]
+    if added or len(kept) < len(lines):
+        try:
+            _replace(path, "".join(f"{line}\n" for line in kept + added), keep_owner=existed)
+        except OSError as error:
+            raise ConfigError(f"cannot write {path}: {error.strerror}") from None
+    return len(kept) < len(lines)
+
+
+def _replace(path: Path, text: str, *, keep_owner: bool) -> None:
+    """In one step, and owner-only if it is new."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".passwd", delete=False) as file:
+        try:
+            file.write(text)
+            file.flush()
+            if keep_owner and os.name == "posix":  # or a broker that runs as another user could no longer read it
+                status = path.stat()
+                os.fchown(file.fileno(), status.st_uid, status.st_gid)
+                os.fchmod(file.fileno(), status.st_mode & 0o777)
+            os.fsync(file.fileno())
+        except OSError:
+            Path(file.name).unlink()
+            raise
+    Path(file.name).replace(path)
