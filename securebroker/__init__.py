@@ -27,11 +27,14 @@ __all__ = [
     "ConfigError",
     "ConnectionFailed",
     "Displaced",
+    "Listener",
     "Message",
     "Rejected",
+    "SSLListener",
     "SecureBrokerError",
     "StoreError",
     "Subscription",
+    "TCPListener",
     "Timeout",
     "Will",
     "__version__",
@@ -41,11 +44,11 @@ __all__ = [
 
 if TYPE_CHECKING:
     from .client import AsyncClient, AsyncSubscription, Client, Message, Subscription, Will
-    from .server import Broker
+    from .server import Broker, Listener, SSLListener, TCPListener
 else:
 
     def __getattr__(name: str) -> object:
         # Loaded on first use, so that a client never pays for importing the broker.
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(import_module(".server" if name == "Broker" else ".client", __name__), name)
+        return getattr(import_module(".server" if name.endswith(("Broker", "Listener")) else ".client", __name__), name)

@@ -6,7 +6,7 @@ from typing import Generic, TypeVar
 
 T = TypeVar("T")
 
-MAX_BYTES = 65535  # MQTT's own limit on a string
+MAX_BYTES = 8192  # a topic is kept with every message and in every cache; a longer topic or filter is refused
 MAX_LEVELS = 200  # each level can cost a trie node; a deeper topic or filter is refused
 SEARCH_STEPS = 100
 

@@ -13,6 +13,7 @@ from securebroker import Broker, Client
 from securebroker.client.admin import Administrator
 from securebroker.mqtt.packets import V5, V311
 from securebroker.security.authority import Authority
+from securebroker.server import reload
 from securebroker.store import sqlite
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=300)
@@ -57,8 +58,8 @@ def version(request):
 def start(tmp_path, cleanup):
     """Starts an embedded broker. All those of one test use the same store."""
 
-    def start(constraints="", switches="", line="TCPListener -p 0", **quotas):
-        broker = Broker(f"{line} {switches}", constraints=constraints, data=tmp_path / "data")
+    def start(constraints="", switches="", line="TCPListener -p 0", access=None, **quotas):
+        broker = Broker(f"{line} {switches}", constraints=constraints, access=access, data=tmp_path / "data")
         broker._service._quotas = replace(broker._service._quotas, **quotas)
         return cleanup.enter_context(broker)
 
@@ -168,6 +169,14 @@ def clock(monkeypatch):
 
     monkeypatch.setattr("securebroker.server.service.time", clock := Clock())
     return clock
+
+
+@pytest.fixture
+def quick_reloads(monkeypatch, caplog):
+    """Embedded brokers look at their files more often than others do."""
+    monkeypatch.setattr(reload, "POLL_S", 0.01)
+    monkeypatch.setattr(reload, "STILL_S", 0.1)
+    caplog.set_level("INFO", "securebroker")
 
 
 @pytest.fixture

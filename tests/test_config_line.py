@@ -5,8 +5,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from securebroker import ConfigError
-from securebroker.config.line import SWITCHES, load_settings, split_words
-from securebroker.config.settings import Limits, ListenerSettings, TlsFiles
+from securebroker.config.line import load_settings, split_words
+from securebroker.config.settings import Limits, ListenerSettings, OptionalFile, TlsFiles
+from securebroker.config.switches import SWITCHES
 
 
 def load(line):
@@ -15,7 +16,9 @@ def load(line):
 
 def test_defaults(tmp_path):
     settings = load("SSLListener")
-    tls = TlsFiles(tmp_path / "certs/broker.pem", tmp_path / "certs/ca.pem")
+    tls = TlsFiles(
+        tmp_path / "certs/broker.pem", tmp_path / "certs/ca.pem", crl=OptionalFile(tmp_path / "certs/crl.pem")
+    )
     assert settings.listeners == [ListenerSettings(5434, None, tls)]
     assert (settings.constraints, settings.data) == (tmp_path / "constraints.ini", tmp_path / "data")
     assert settings.limits == Limits(4 * 2**20, 20000, 30 * 86400, None)
@@ -26,7 +29,12 @@ def test_switches_belong_to_their_listener_and_limits_to_the_broker(tmp_path):
         "connection.SSLListener -p 1 -k 'my certs/b.pem' --key=k --max-message 1.5KiB "
         "+ tcplistener --port=2 --host [::1] --max-keepalive 2m --max-connections unlimited  # a remark"
     )
-    tls = TlsFiles(tmp_path / "my certs/b.pem", tmp_path / "certs/ca.pem", tmp_path / "k")
+    tls = TlsFiles(
+        tmp_path / "my certs/b.pem",
+        tmp_path / "certs/ca.pem",
+        tmp_path / "k",
+        crl=OptionalFile(tmp_path / "certs/crl.pem"),
+    )
     assert settings.listeners == [ListenerSettings(1, None, tls), ListenerSettings(2, "::1")]
     assert settings.limits == Limits(1536, None, 30 * 86400, 120)
 

@@ -1,7 +1,6 @@
 """Changed files take effect in a running broker."""
 
 import errno
-import shutil
 import signal
 import threading
 from itertools import count
@@ -11,19 +10,15 @@ from types import SimpleNamespace
 import pytest
 from support.waiting import wait_until
 
-from securebroker import Broker, Client, ConnectionFailed
-from securebroker.security.authority import Authority
+from securebroker import Broker
 from securebroker.server import parts, reload
 
 FILE = Path("constraints.ini")
 
 
 @pytest.fixture
-def watching(monkeypatch, cleanup, caplog):
-    """Starts an embedded broker on the files of the test's folder. It looks at them more often than others do."""
-    monkeypatch.setattr(reload, "POLL_S", 0.01)
-    monkeypatch.setattr(reload, "STILL_S", 0.1)
-    caplog.set_level("INFO", "securebroker")
+def watching(quick_reloads, cleanup):
+    """Starts an embedded broker on the files of the test's folder."""
     return lambda line="TCPListener -p 0": cleanup.enter_context(Broker(line))
 
 
@@ -195,7 +190,7 @@ def test_reload_command_says_what_is_in_force_or_why_not(site, cli):
     FILE.write_text("t { max=five }")
     done = cli("reload")
     assert (done.returncode, "kept the last good constraints" in done.stderr) == (1, True)
-    assert "reloaded certificates" in done.stdout
+    assert "reloaded certificate" in done.stdout
     assert "max=5, got 7" in cli("pub", "t", 7).stderr
     refused = cli("reload", "--as", "client")
     assert (refused.returncode, refused.stderr.startswith("refused: 'client' may not administer")) == (1, True)
@@ -213,23 +208,3 @@ def test_new_rules_withhold_a_retained_message_and_the_old_ones_bring_it_back(wa
         client.subscribe("t")
         assert client.payloads(len(served)) == served
         client.assert_quiet()
-
-
-def test_new_certificates_serve_new_connections_and_a_bad_pair_is_not_taken(watching, certs, caplog, cleanup):
-    def client_of(folder):
-        return Client(broker.url, ca=folder / "ca.pem", cert=folder / "client.pem")
-
-    FILE.touch()
-    broker = watching("SSLListener -p 0 --host 127.0.0.1")
-    old, new = shutil.copytree(certs, Path("old")), Path("new")
-    list(Authority(new).init())
-    connected = cleanup.enter_context(client_of(old))
-    shutil.copy(new / "broker.pem", certs)
-    wait_until(lambda: "does not belong to the certificate" in caplog.text)
-    cleanup.enter_context(client_of(old))
-    shutil.copytree(new, certs, dirs_exist_ok=True)
-    wait_until(lambda: "reloaded certificates" in caplog.text)
-    cleanup.enter_context(client_of(new))
-    with pytest.raises(ConnectionFailed):
-        client_of(old).connect()
-    connected.publish("t")

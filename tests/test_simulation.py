@@ -23,6 +23,7 @@ from securebroker.logs import ThrottledLog
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.decode import Decoder
 from securebroker.mqtt.encode import encode
+from securebroker.server.gate import Credentials
 from securebroker.server.mqtt_adapter import MqttAdapter
 from securebroker.store import tables
 from securebroker.topics import matches
@@ -65,12 +66,12 @@ class SlowStore:
 class Link:
     """Stands in for a channel. What is on it when it is cut is lost."""
 
-    peer = "memory"
+    peer, credentials, needs_login, held_until = "memory", Credentials("me"), False, 0
 
     def __init__(self, hub):
         self.up, self.down, self.decoder = bytearray(), bytearray(), Decoder(mqtt.V5)
         self.congested = self.closed = False
-        self.adapter = MqttAdapter(self, "me", hub, Limits(), ThrottledLog("faults"))
+        self.adapter = MqttAdapter(self, hub, Limits(), ThrottledLog("faults"), lambda _: False)
 
     def write(self, data):
         self.down += data
@@ -85,7 +86,7 @@ class Link:
     def pause_reading(self):
         pass
 
-    resume_reading = pause_reading
+    resume_reading = note_admission = pause_reading
 
 
 class Model:

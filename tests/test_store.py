@@ -78,7 +78,7 @@ def test_deleting_owners_leaves_no_row():
     after(full(), Changes(sessions={1: None}, streams={4: None}, wills={1: None}, retained={"t": None}))
     with closing(sqlite3.connect("data/broker.db")) as db:
         tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        assert len(tables) == 14
+        assert len(tables) == 15
         assert [name for name in tables if db.execute(f"SELECT * FROM {name}").fetchall()] == []
 
 

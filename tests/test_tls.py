@@ -9,9 +9,10 @@ from cryptography.hazmat.primitives import serialization
 from support.waiting import wait_until
 
 from securebroker import Broker, Client, ConfigError, ConnectionFailed
-from securebroker.config.settings import TlsFiles
+from securebroker.client.endpoint import make_endpoint
+from securebroker.config.settings import ListenerSettings, TlsFiles
 from securebroker.mqtt import packets as mqtt
-from securebroker.security.contexts import client_context, server_context
+from securebroker.server.gate import Gate
 
 TLS = "SSLListener -p 0 --host 127.0.0.1"
 
@@ -66,7 +67,7 @@ def test_stranger_is_refused_and_the_log_says_why(ca, start, dial, caplog, versi
         answer = client.read()
     except ssl.SSLError:
         answer = None
-    assert answer is None
+    assert answer is None or answer.code == 0x87
     assert "refused the connection from 127.0.0.1:" in caplog.text
     assert cause in caplog.text
 
@@ -138,6 +139,11 @@ def test_failure_to_encrypt_ends_that_connection_only(ca, start, connect, monkey
     assert connect(broker._service.listeners[1]).publish("t").code == 0x10
 
 
+def contexts(certs, shown):
+    server = Gate(ListenerSettings(tls=TlsFiles(certs / f"{shown}.pem"))).context
+    return server, make_endpoint("mqtts://localhost", certs / "ca.pem", certs / "client.pem", None, None, None).context
+
+
 def shake_hands(server, client, host):
     to_server, to_client = ssl.MemoryBIO(), ssl.MemoryBIO()
     ends = client.wrap_bio(to_client, to_server, server_hostname=host), server.wrap_bio(to_server, to_client, True)
@@ -151,15 +157,14 @@ def shake_hands(server, client, host):
 
 @pytest.mark.parametrize("host", ["localhost", "127.0.0.1", "::1"])
 def test_our_certificates_pass_strict_verification_on_both_sides(certs, host):
-    server, client = server_context(TlsFiles()), client_context(certs / "ca.pem", certs / "client.pem", None)
+    server, client = contexts(certs, "broker")
     server.verify_flags |= ssl.VERIFY_X509_STRICT
     client.verify_flags |= ssl.VERIFY_X509_STRICT
     assert shake_hands(server, client, host) == ((("commonName", "client"),),)
 
 
 def test_client_certificate_cannot_pose_as_the_broker(certs):
-    impostor = server_context(TlsFiles(keystore=certs / "admin.pem"))
-    client = client_context(certs / "ca.pem", certs / "client.pem", None)
+    impostor, client = contexts(certs, "admin")
     client.check_hostname = False
     with pytest.raises(ssl.SSLCertVerificationError, match="purpose"):
         shake_hands(impostor, client, None)
@@ -167,11 +172,11 @@ def test_client_certificate_cannot_pose_as_the_broker(certs):
 
 def test_broker_certificate_that_clients_will_refuse_draws_a_warning(ca, start, caplog):
     start(line=TLS).stop()
-    assert "clients will refuse" not in caplog.text
+    assert "broker.pem" not in caplog.text
     ca.issue_cert("127.0.0.1", not_after=YESTERDAY).private_key_and_cert_chain_pem.write_to_path("certs/broker.pem")
     with pytest.raises(ConnectionFailed, match="has expired; renew it"):
         Client(start(line=TLS).url, ca="certs/ca.pem").connect()
-    assert "broker.pem (certificate has expired)" in caplog.text
+    assert "broker.pem expired on" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -182,7 +187,7 @@ def test_broker_certificate_that_clients_will_refuse_draws_a_warning(ca, start, 
         ("-t certs", "Is a directory"),
         pytest.param("-t " + "x" * 300, "File name too long", id="long"),
         ("--key certs/client.key", "client.key does not belong to the certificate"),
-        ("--key encrypted.key", "encrypted.key is encrypted"),
+        ("--key encrypted.key", "encrypted.key needs a password"),
     ],
 )
 def test_unusable_files_stop_start_up_with_advice(certs, switches, advice):

@@ -12,13 +12,14 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import admin, broker, certs, constraints, letters, messages
+from . import admin, broker, certs, constraints, letters, messages, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
 app.add_typer(messages.app)
 app.add_typer(admin.app)
 app.add_typer(letters.app)
+app.add_typer(trust.app)
 app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")
 
@@ -56,7 +57,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     gc.set_threshold(20_000)
     words = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        words[:1] = map(broker.command_for, words[:1])
+        words[:1] = broker.command_for(words[0]) if words else []
         app(messages.shield_numbers(letters.imply_list(words)), prog_name="securebroker")
     except SecureBrokerError as error:
         print(

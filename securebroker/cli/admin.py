@@ -11,7 +11,7 @@ app = typer.Typer()
 @app.command("reload")
 @with_groups
 def reload(as_json: AsJson = False, *, connection: Connection) -> None:
-    """Have the broker read its constraints, schemas and certificates again, now.
+    """Have the broker read its rules, certificates and passwords again, now.
 
     What does not load leaves the last good version in force; then this prints why and exits 1.
     """

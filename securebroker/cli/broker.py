@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..config.line import LISTENER_CLASSES, SWITCHES, listener_class, load_settings
+from ..config.line import LISTENER_CLASSES, is_dotted_name, listener_class, load_settings
 from ..config.scaffold import write_templates
+from ..config.switches import SWITCHES
 from ..errors import ConfigError
 from ..logs import log
 from .options import Strict
-from .output import warn_of
+from .output import say, warn_of
 
 if TYPE_CHECKING:
     from ..server.service import Service
@@ -23,13 +24,13 @@ app = typer.Typer()
 _TAKES_A_LINE = {"ignore_unknown_options": True, "allow_extra_args": True}
 
 
-def command_for(word: str) -> str:
+def command_for(word: str) -> list[str]:
     """The command that a listener's name stands for, however a configuration line may spell it."""
     if word.endswith(".ini"):
         raise ConfigError(f"to run the broker that a file describes, write: securebroker file {word}")
     if any(word in switch.names for switch in SWITCHES):
         raise ConfigError(f"{word} is a listener's switch; write TCPListener or SSLListener before it")
-    return listener_class(word) or word
+    return ["listen", word] if is_dotted_name(word) else [listener_class(word) or word]
 
 
 def _load(words: list[str]) -> "Service":
@@ -62,7 +63,7 @@ def check(context: typer.Context, strict: Strict = False) -> None:
     """Load everything, start nothing, and print the rules as understood."""
     service = _load(context.args)
     for line in service.describe():
-        print(line)
+        say(line)
     warn_of(service.warnings, strict=strict)
 
 
@@ -72,12 +73,18 @@ def file(context: typer.Context) -> None:
     serve(["file", *context.args])
 
 
+@app.command("listen", context_settings=_TAKES_A_LINE, hidden=True)
+def listen(context: typer.Context) -> None:
+    """Run a broker on a listener class of your own."""
+    serve(context.args)
+
+
 def _listen(context: typer.Context) -> None:
     serve([context.info_name or "", *context.args])
 
 
 def _listener_help(summary: str, *, tls: bool) -> str:
-    rows = [f"  {', '.join(s.names):<25}{s.help}" for s in SWITCHES if tls or s.scope != "tls"]
+    rows = [f"  {', '.join(s.names):<30}{s.help}" for s in SWITCHES if tls or s.scope != "tls"]
     return "\n".join([f"{summary} A lone + starts a further listener.", "", "\b", *rows])
 
 

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from ..config.secrets import Secret
 from ..config.units import parse_duration
 from ..errors import ConfigError
 from ..java import text_to_java
@@ -19,6 +20,7 @@ from ..java import text_to_java
 if TYPE_CHECKING:
     from ..client import Client
     from ..client.admin import Administrator
+    from ..client.discovery import Route
 
 MAX_COUNT = 10**18
 
@@ -38,13 +40,36 @@ class Connection:
     key: Annotated[Path | None, typer.Option(envvar="SECUREBROKER_KEY", help="Its key, if not in or beside it.")] = None
     name: Annotated[str | None, typer.Option("--as", metavar="NAME", help="Use certs/NAME.pem.")] = None
 
-    def client(self, *, session: str | None = None, fresh: bool = False, admin: bool = False) -> "Client":
-        from ..client import Client
-        from ..client.discovery import Access, discover
+    pin: Annotated[
+        Path | None, typer.Option(envvar="SECUREBROKER_PIN", help="The broker's very certificate, in place of a CA.")
+    ] = None
+    key_pass: Annotated[
+        str | None,
+        typer.Option(
+            "--key-pass",
+            "--keyPass",
+            envvar="SECUREBROKER_KEY_PASS",
+            metavar="SECRET",
+            help="Opens those files; or env:NAME, file:PATH.",
+        ),
+    ] = None
+    user: Annotated[
+        str | None, typer.Option(envvar="SECUREBROKER_USER", metavar="NAME", help="Log in by this name.")
+    ] = None
+    password: Annotated[
+        str | None,
+        typer.Option(envvar="SECUREBROKER_PASSWORD", metavar="SECRET", help="Its password; or env:NAME, file:PATH."),
+    ] = None
 
-        found = discover(Access(self.url, self.ca, self.cert, self.key), self.name, admin=admin)
-        assert found.url is not None
-        return Client(found.url, ca=found.ca, cert=found.cert, key=found.key, session=session, fresh=fresh)
+    def route(self, *, admin: bool = False) -> "Route":
+        from ..client.discovery import Route, discover
+
+        key_password, password = (text and Secret(text).reveal() for text in (self.key_pass, self.password))
+        given = Route(self.url or "", self.ca, self.cert, self.key, self.pin, key_password, self.user, password)
+        return discover(given, self.name, admin=admin)
+
+    def client(self, *, session: str | None = None, fresh: bool = False, admin: bool = False) -> "Client":
+        return self.route(admin=admin).client(session=session, fresh=fresh)
 
     @contextmanager
     def administrator(self) -> Iterator["Administrator"]:

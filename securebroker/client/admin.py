@@ -14,9 +14,9 @@ PATIENCE_S = 30.0
 
 
 class Administrator:
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, patience_s: float = PATIENCE_S) -> None:
         """`client` is connected."""
-        self._client = client
+        self._client, self._patience_s = client, patience_s
         self._responses = client.subscribe(RESPONSE_TOPIC, qos=0)
 
     def ask(self, name: str, **arguments: object) -> dict[str, Any]:
@@ -24,7 +24,7 @@ class Administrator:
         token = secrets.token_bytes(8)
         given = {key: value for key, value in arguments.items() if value is not None}
         self._client.publish(f"$CONTROL/{name}", given, response_topic=RESPONSE_TOPIC, correlation_data=token)
-        while (message := self._responses.get(PATIENCE_S)).correlation_data != token:
+        while (message := self._responses.get(self._patience_s)).correlation_data != token:
             continue  # it answers a request that was given up
         response: dict[str, Any] = json.loads(message.payload)
         if not response["ok"]:

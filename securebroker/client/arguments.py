@@ -88,6 +88,13 @@ def to_properties(
     return NO_PROPERTIES if properties == NO_PROPERTIES else properties
 
 
+def to_password(password: object) -> bytes | None:
+    data = password.encode(errors="surrogateescape") if isinstance(password, str) else password
+    if data is None or (isinstance(data, bytes) and len(data) <= 0xFFFF):
+        return data
+    raise ConfigError("password must be a str or bytes, of up to 65535 bytes")  # never echoed
+
+
 def to_bytes(payload: object, limit: int = MAX_PAYLOAD_BYTES) -> bytes:
     """Bytes and text as they are, and anything else as JSON."""
     try:

@@ -26,7 +26,8 @@ class AsyncClient:
 
     `url` is mqtts://HOST:PORT for TLS, or mqtt://HOST:PORT. `ca` is the CA that signed the broker's certificate
     (by default the system's), `cert` this client's certificate, and `key` its key (by default inside it, or in
-    the .key file beside it).
+    the .key file beside it). Each is PEM, PKCS#12 or JKS, and `key_password` opens them. In place of `ca`, `pin` is the
+    broker's very certificate. A client with no certificate may log in by `username` and `password`.
 
     `session` names a durable session: the broker keeps its subscriptions and messages while the client is away,
     for `session_expiry` seconds or else as long as it allows. `fresh` first discards what it has kept so far.
@@ -41,6 +42,10 @@ class AsyncClient:
         ca: File | None = None,
         cert: File | None = None,
         key: File | None = None,
+        pin: File | bytes | None = None,
+        key_password: str | None = None,
+        username: str | None = None,
+        password: str | bytes | None = None,
         session: str | None = None,
         session_expiry: int | None = None,
         fresh: bool = False,
@@ -57,7 +62,9 @@ class AsyncClient:
             arguments.check_seconds("session_expiry", session_expiry, least=1)
         arguments.check_seconds("keep_alive", keep_alive, most=0xFFFF)
         arguments.check_timeout(timeout)
-        self._endpoint = make_endpoint(url, ca, cert, key)
+        if username is not None:
+            arguments.check_text("username", username)
+        self._endpoint = make_endpoint(url, ca, cert, key, pin, key_password)
         self._timeout = timeout
         self._session: Session | None = None
         expiry = None if session is None else session_expiry or mqtt.NEVER_EXPIRES
@@ -67,6 +74,8 @@ class AsyncClient:
             clean_start=session is None or bool(fresh),
             keep_alive=keep_alive,
             will=None if will is None else _will(will),
+            username=username,
+            password=arguments.to_password(password),
             properties=Properties(session_expiry=expiry, receive_maximum=RECEIVE_MAXIMUM),
         )
 

@@ -113,6 +113,8 @@ class Connection(asyncio.Protocol):
         self.was_made = True
         if self._fault:  # closed while it was being opened
             self.abort(self._fault)
+        elif (pins := self._endpoint.pins) and transport.get_extra_info("ssl_object").getpeercert(True) not in pins:
+            self.abort(ConnectionFailed(f"the certificate of {self._endpoint} is not the one that is pinned"))
         else:
             self.send(self._connect)
 

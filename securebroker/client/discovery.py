@@ -1,48 +1,83 @@
 """How a command finds the broker of the folder that it runs in."""
 
 import os
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from ..config.line import DEFAULT_FILE, load_settings
+from ..config.settings import TlsFiles
 from ..config.text import read_bytes
 from ..errors import ConfigError
 from ..logs import quoted
+from .endpoint import Endpoint, make_endpoint
+from .sync_client import Client
 
 
 @dataclass(frozen=True)
-class Access:
-    url: str | None = None
+class Route:
+    """The arguments of a Client that say where it goes and who it is."""
+
+    url: str = ""
     ca: Path | None = None
     cert: Path | None = None
     key: Path | None = None
+    pin: Path | bytes | None = None
+    key_password: str | None = field(default=None, repr=False)
+    username: str | None = None
+    password: str | None = field(default=None, repr=False)
+
+    def client(self, **options: Any) -> Client:
+        return Client(**asdict(self), **options)
+
+    def endpoint(self) -> Endpoint:
+        return make_endpoint(self.url, self.ca, self.cert, self.key, self.pin, self.key_password)
 
 
-def discover(given: Access, name: str | None, *, admin: bool = False) -> Access:
+def discover(given: Route, name: str | None, *, admin: bool = False) -> Route:
     """Fills in from ./broker.ini what is not `given`. `name` picks a certificate by its name, and
     without one, `admin` picks an administrator's.
     """
     if name is not None and given.cert is not None:
         raise ConfigError("--as and --cert each choose a certificate; give one of them")
-    if given.url is not None:
+    if given.url:
         folder = given.ca.parent if given.ca else Path("certs")
         if admin and name is None and given.ca and not given.cert and os.path.exists(folder / "admin.pem"):
-            name = "admin"
+            name = None if given.username else "admin"
         return given if name is None else replace(given, cert=_named(folder, name))
     if not os.path.exists(DEFAULT_FILE):
         raise ConfigError(f"there is no {Path(DEFAULT_FILE).absolute()} to find the broker by; give --url")
     settings = load_settings([])
-    listeners = settings.listeners
-    listener = next((listener for listener in listeners if listener.tls), listeners[0])
-    if listener.port == 0:
-        raise ConfigError(f"{DEFAULT_FILE} lets the broker take any free port; give --url")
+    usable = [listener for listener in settings.listeners if listener.port and not listener.own_class]
+    if not usable:
+        raise ConfigError(f"{DEFAULT_FILE} leaves the port to chance or to a listener of your own; give --url")
+    listener = max(usable, key=lambda each: (bool(each.passwords and given.username), bool(each.tls)))
+    given = replace(given, url=listener.local_url)
     if listener.tls is None:
         if name is not None:
             raise ConfigError(f"--as needs TLS, and {DEFAULT_FILE} has no SSLListener")
-        return replace(given, url=listener.local_url)
-    trusted = listener.tls.truststore
-    cert = given.cert or _named(trusted.parent, name or (settings.admins[0] if admin else "client"))
-    return Access(listener.local_url, given.ca or trusted, cert, given.key)
+        return given
+    if not given.cert and (name or not given.username):
+        default = settings.admins[0] if admin else "client"
+        given = replace(given, cert=_named(listener.tls.truststore.parent, name or default))
+    return given if given.ca or given.pin else _trusting(given, listener.tls)
+
+
+def _trusting(route: Route, files: TlsFiles) -> Route:
+    """The trust store is for clients' certificates. Where it did not issue the broker's too, that is pinned."""
+    from cryptography.hazmat.primitives.serialization import Encoding
+
+    from ..security.certificates import is_issued_by
+    from ..security.keystores import Password, parse, read_own_certificate, read_trusted
+
+    with suppress(ConfigError):  # a user of the commands may be unable to read the broker's files
+        password = Password(files.key_pass.reveal() if files.key_pass else None, "-kp")
+        own = read_own_certificate(files.keystore, password)
+        trusted = [parse(der, files.truststore) for der in read_trusted(files.truststore, password)]
+        if files.key_pass or not any(is_issued_by(own, each) for each in trusted):
+            return replace(route, pin=own.public_bytes(Encoding.DER))
+    return replace(route, ca=files.truststore)
 
 
 def _named(folder: Path, name: str) -> Path:

@@ -1,14 +1,19 @@
 """Where a broker is, and how to be trusted by it."""
 
 import ssl
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from ..config.settings import DEFAULT_PORT, format_address
 from ..errors import ConfigError
-from ..security.contexts import client_context
+
+if TYPE_CHECKING:
+    from cryptography import x509
+
+MAX_PINS = 20  # a file with more is a bundle of CAs, and is not looked through
 
 File = str | PathLike[str]
 
@@ -17,18 +22,24 @@ File = str | PathLike[str]
 class Endpoint:
     host: str
     port: int
-    context: ssl.SSLContext | None
+    context: ssl.SSLContext | None = None
+    pins: frozenset[bytes] = frozenset()
+    """If there are any, the broker must show one of these very certificates, and its host name does not count."""
+    certificate: "x509.Certificate | None" = None
+    """The client's own."""
 
     def __str__(self) -> str:
         return f"{'mqtts' if self.context else 'mqtt'}://{format_address(self.host, self.port)}"
 
 
-def make_endpoint(url: str, ca: File | None, cert: File | None, key: File | None) -> Endpoint:
+def make_endpoint(
+    url: str, ca: File | None, cert: File | None, key: File | None, pin: File | bytes | None, key_password: str | None
+) -> Endpoint:
     # The URL is never echoed, in case somebody has put a password in it.
     usage = "write mqtts://HOST:PORT for TLS, or mqtt://HOST:PORT for plain TCP"
     if not isinstance(url, str):
         raise ConfigError(f"the URL must be a str; {usage}")
-    for name, file in (("ca", ca), ("cert", cert), ("key", key)):
+    for name, file in (("ca", ca), ("cert", cert), ("key", key), ("pin", None if isinstance(pin, bytes) else pin)):
         if not isinstance(file, str | PathLike | None):  # not echoed either, as it may be a key's own bytes
             raise ConfigError(f"{name} must be the path of a file")
     try:
@@ -41,11 +52,40 @@ def make_endpoint(url: str, ca: File | None, cert: File | None, key: File | None
         raise ConfigError(f"the URL is not a broker's; {usage}")
     if "@" in parts.netloc or parts.path.strip("/") or parts.query or parts.fragment:
         raise ConfigError(f"the URL has more than a host and a port; {usage}")
-    if any("-----BEGIN" in str(file) for file in (ca, cert, key)):
-        raise ConfigError("ca, cert and key must be paths of files, not their contents")
+    if any("-----BEGIN" in str(file) for file in (ca, cert, key, pin)):
+        raise ConfigError("ca, cert, key and pin must be paths of files, not their contents")
     files = [None if file is None else Path(file) for file in (ca, cert, key)]
+    if not isinstance(key_password, str | None):
+        raise ConfigError("key_password must be a str")
     if parts.scheme == "mqtts":
-        return Endpoint(parts.hostname, port, client_context(*files))
-    if any(files):
+        return _with_tls(Endpoint(parts.hostname, port), files, pin, key_password)
+    if any(files) or pin:
         raise ConfigError("certificates are given, but mqtt:// would not use them; write mqtts:// for TLS")
-    return Endpoint(parts.hostname, port, None)
+    return Endpoint(parts.hostname, port)
+
+
+def _with_tls(
+    plain: Endpoint, files: list[Path | None], pin: File | bytes | None, key_password: str | None
+) -> Endpoint:
+    from ..security.certificates import could_issue
+    from ..security.contexts import client_context
+    from ..security.keystores import Password, parse, read_key_pair, read_trusted
+
+    ca, cert, key = files
+    password = Password(key_password, "key_password= or --key-pass")
+    if key and not cert:
+        raise ConfigError(f"the key {key} is of no use without its certificate; give that too")
+    if ca and pin:
+        raise ConfigError("ca and pin each say which broker to trust; give one of them")
+    pair = read_key_pair(cert, key, password) if cert else None
+    if pin:
+        trusted = [pin] if isinstance(pin, bytes) else read_trusted(Path(pin), password)
+    else:
+        trusted = read_trusted(ca, password, or_issuers=True) if ca else []
+    are_pins = bool(
+        pin or (ca and len(trusted) <= MAX_PINS and not any(could_issue(parse(der, ca)) for der in trusted))
+    )
+    context = client_context(pair, trusted, checks_host=not are_pins)
+    return replace(
+        plain, context=context, pins=frozenset(trusted if are_pins else ()), certificate=pair.chain[0] if pair else None
+    )

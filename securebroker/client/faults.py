@@ -2,6 +2,7 @@
 
 import os
 import ssl
+import time
 
 from ..errors import ConnectionFailed, Displaced, Rejected, SecureBrokerError
 from ..logs import printable
@@ -26,7 +27,7 @@ _PASSING_CODES = {
 _LASTING_ALERTS = {
     "CERTIFICATE_REQUIRED": "it admits only clients with a certificate; give one (cert=, --cert)",
     "UNKNOWN_CA": "it does not trust the CA that signed this client's certificate",
-    "CERTIFICATE_EXPIRED": "this client's certificate has expired; issue a new one",
+    "CERTIFICATE_EXPIRED": "this client's certificate has expired; 'securebroker certs renew NAME' renews it",
     "CERTIFICATE_REVOKED": "this client's certificate is revoked",
     "UNSUPPORTED_CERTIFICATE": "this certificate is not one for a client",
     "BAD_CERTIFICATE": "it refused this client's certificate; its log says why",
@@ -40,7 +41,7 @@ _LASTING_ALERTS = {
 _WRONG_HOST = "dial a name that it holds, or add this one with 'securebroker certs init --host NAME --force'"
 _VERIFY_ADVICE = {  # by OpenSSL's X509_V_ERR_ code
     9: "check the clocks of both machines",
-    10: "renew it with 'securebroker certs init --force'",
+    10: "renew it with 'securebroker certs renew broker'",
     26: "the broker is showing a certificate that is not one for a server",
     62: _WRONG_HOST,
     64: _WRONG_HOST,
@@ -59,12 +60,14 @@ def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) 
     # An SSLError is also an OSError, so it is looked at first.
     if isinstance(error, ssl.SSLCertVerificationError):
         advice = _VERIFY_ADVICE.get(error.verify_code, "give the CA that signed it (ca=, --ca)")
+        if endpoint.pins and error.verify_code not in _VERIFY_ADVICE:
+            advice = "it is not the one that is pinned"
         cause = error.verify_message.rstrip(".")
         return ConnectionFailed(f"the certificate of {endpoint} is not trusted: {cause}; {advice}")
     if isinstance(error, ssl.SSLError):
         for alert, cause in _LASTING_ALERTS.items():
             if alert in str(error):
-                return ConnectionFailed(f"cannot connect to {endpoint}: {cause}")
+                return ConnectionFailed(f"cannot connect to {endpoint}: {_own_fault(endpoint, alert) or cause}")
     if isinstance(error, ConnectionRefusedError):
         return Interruption("nothing listens there; is the broker running?")
     if isinstance(error, TimeoutError):
@@ -75,6 +78,17 @@ def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) 
         return Interruption(f"it closed the connection{hint}")
     code = getattr(error, "errno", None) or 0
     return Interruption(os.strerror(code) if code > 0 and not isinstance(error, ssl.SSLError) else str(error))
+
+
+def _own_fault(endpoint: Endpoint, alert: str) -> str | None:
+    """Some alerts say less than this client can tell from its own files."""
+    own = endpoint.certificate
+    if own is None and alert == "HANDSHAKE_FAILURE":
+        return "it refused the TLS handshake, perhaps for lack of a certificate; give one (cert=, --cert)"
+    if own is not None and alert == "BAD_CERTIFICATE" and own.not_valid_before_utc.timestamp() > time.time():
+        start = f"{own.not_valid_before_utc:%Y-%m-%d %H:%M} UTC"
+        return f"this client's certificate is not valid before {start}; check the clocks"
+    return None
 
 
 def from_packet(packet: ConnAck | Disconnect, endpoint: Endpoint) -> Fault:

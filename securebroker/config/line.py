@@ -2,101 +2,27 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any
 
 from ..errors import ConfigError, did_you_mean
 from ..logs import quoted
-from .settings import Limits, ListenerSettings, Settings, TlsFiles
+from .secrets import Secret
+from .settings import Limits, ListenerSettings, OptionalFile, Settings, TlsFiles
+from .switches import BY_NAME, Switch
 from .text import read_text
-from .units import parse_count, parse_duration, parse_size
 
 DEFAULT_FILE = "broker.ini"
 LISTENER_CLASSES = ("TCPListener", "SSLListener")
-
-
-def _port(text: str) -> int:
-    if (port := parse_count(text)) > 65535:
-        raise ValueError(f"{port} is not a port; write 1 to 65535, or 0 for any free one")
-    return port
-
-
-def _host(text: str) -> str:
-    return text.removeprefix("[").removesuffix("]")
-
-
-def _folder(text: str) -> Path:
-    if "://" in text:  # not echoed, as a URL may hold a password
-        raise ValueError("this is a URL; write the path of a folder")
-    return Path(text)
-
-
-def _admin(text: str) -> str:
-    if text == "anonymous":
-        raise ValueError("an administrator needs a certificate, unless the only listener is a loopback TCPListener")
-    return text
-
-
-def _limit(parse: Callable[[str], int]) -> Callable[[str], int | None]:
-    def parse_limit(text: str) -> int | None:
-        if text.lower() == "unlimited":
-            return None
-        if (value := parse(text)) == 0:
-            raise ValueError("a limit of 0 allows nothing; for no limit, write unlimited")
-        return value
-
-    return parse_limit
-
-
-class Switch(NamedTuple):
-    names: tuple[str, ...]
-    scope: Literal["listener", "tls", "broker", "limits"]
-    field: str
-    parse: Callable[[str], object]
-    help: str
-    repeats: bool = False
-
-
-SWITCHES = (
-    Switch(("-p", "--port"), "listener", "port", _port, "Port; 0 takes a free one (5434)"),
-    Switch(("--host",), "listener", "host", _host, "Address to bind (TCP: loopback, SSL: all)"),
-    Switch(("-k", "--keystore"), "tls", "keystore", Path, "Broker's certificate (certs/broker.pem)"),
-    Switch(("--key",), "tls", "key", Path, "Its key (inside it, or the .key beside it)"),
-    Switch(("-t", "--truststore"), "tls", "truststore", Path, "CAs that sign clients (certs/ca.pem)"),
-    Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
-    Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
-    Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
-    Switch(("--max-message",), "limits", "max_message_bytes", _limit(parse_size), "Largest packet (4MiB)"),
-    Switch(("--max-connections",), "limits", "max_connections", _limit(parse_count), "Open at once (20000)"),
-    Switch(
-        ("--max-session-expiry",),
-        "limits",
-        "max_session_expiry_s",
-        _limit(parse_duration),
-        "Longest that a client may stay away (30d)",
-    ),
-    Switch(
-        ("--max-keepalive",),
-        "limits",
-        "max_keepalive_s",
-        _limit(parse_duration),
-        "Longest keep-alive (unlimited)",
-    ),
-    Switch(
-        ("--max-dead-letters",), "limits", "max_dead_letters", _limit(parse_count), "Refused messages kept (100000)"
-    ),
-    Switch(("--max-dead-letter-bytes",), "limits", "max_dead_letter_bytes", _limit(parse_size), "Their size (64MiB)"),
-)
-_BY_NAME = {name: switch for switch in SWITCHES for name in switch.names}
 
 _WORD = re.compile(r"""(?P<head>-[\w-]+=)?(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)')(?!\S)|(?P<bare>\S+)""")
 
 
 def split_words(line: str) -> list[str]:
     """Splits at white space, up to a comment. Quotes hold a value together; a backslash is not special."""
-    words = []
+    words: list[str] = []
     for match in _WORD.finditer(line):
         bare = match["bare"]
         if bare is None:
@@ -104,10 +30,15 @@ def split_words(line: str) -> list[str]:
         elif bare.startswith(("#", ";")):
             break
         elif re.match(r"""(-[\w-]+=)?["'\u201c\u2018]""", bare):
-            raise ConfigError(f'the quote in {quoted(bare)} is not closed; use a pair of plain quotes, "like this"')
+            shown = "the password" if _names_a_password([*words[-1:], bare]) else quoted(bare)
+            raise ConfigError(f'the quote in {shown} is not closed; use a pair of plain quotes, "like this"')
         else:
             words.append(bare)
     return words
+
+
+def _names_a_password(words: list[str]) -> bool:
+    return any(word.partition("=")[0] in BY_NAME["-kp"].names for word in words)
 
 
 def load_settings(words: Sequence[str]) -> Settings:
@@ -155,31 +86,65 @@ def _parse(words: list[str], base: Path) -> Settings:
     values: dict[str, dict[str, Any]] = {"broker": {}, "limits": {}}
     listeners = []
     for name, *arguments in _listener_parts(words):
-        if listener_class(name) is None:
-            advice = did_you_mean(name, LISTENER_CLASSES)
+        kind = listener_class(name)
+        if kind is None and not is_dotted_name(name):
+            advice = did_you_mean(name.removeprefix("connection."), LISTENER_CLASSES)
             if name.endswith(".ini"):
                 advice = "write 'file NAME' for a configuration, or 'TCPListener --constraints NAME' for rules"
             raise ConfigError(f"unknown listener {quoted(name)}; {advice}")
-        secure = listener_class(name) == "SSLListener"
-        values |= {"listener": {}, "tls": {}}
-        for written, switch, value in _switches(arguments):
-            if switch.scope == "tls" and not secure:
+        values |= {"listener": {}, "tls": {}, "own": {}}
+        for written, switch, value in _switches(arguments, takes_others=kind is None):
+            if switch.scope == "tls" and kind == "TCPListener":
                 raise ConfigError(f"{written} has no effect on a TCPListener; for TLS, write SSLListener")
             if switch.repeats:
                 value = (*values[switch.scope].get(switch.field, ()), value)
             elif switch.field in values[switch.scope]:
                 raise ConfigError(f"{written} is given twice; keep one")
             values[switch.scope][switch.field] = value
-        tls = None
-        if secure:
-            files = TlsFiles(**values["tls"])
-            tls = TlsFiles(base / files.keystore, base / files.truststore, files.key and base / files.key)
-        listeners.append(ListenerSettings(**values["listener"], tls=tls))
-    addresses = [(listener.host, listener.port) for listener in listeners if listener.port]
+        if "passwords" in values["listener"]:
+            values["listener"]["passwords"] = base / values["listener"]["passwords"]
+        own: dict[str, Any] = {"own_class": None if kind else name, "own_switches": tuple(values["own"].items())}
+        tls = None if kind == "TCPListener" else _tls_files(values["tls"], base)
+        listeners.append(ListenerSettings(**values["listener"] | own, tls=tls, names_tls=bool(values["tls"])))
+    addresses = [(listener.host, listener.port) for listener in listeners if listener.port and not listener.own_class]
     if len(set(addresses)) < len(addresses):
         raise ConfigError("two listeners have the same port; give each its own with -p")
+    values["broker"]["access"] = _optional(values["broker"].get("access"), base, base / "access.ini")
     settings = Settings(listeners, **values["broker"], limits=Limits(**values["limits"]), base=base)
     return replace(settings, constraints=base / settings.constraints, data=base / settings.data)
+
+
+def _tls_files(given: dict[str, Any], base: Path) -> TlsFiles:
+    javas: dict[str, Any] = (
+        dict.fromkeys(["keystore", "truststore"], Path(".keystore")) if os.path.exists(base / ".keystore") else {}
+    )
+    files = TlsFiles(**javas | given)
+    return replace(
+        files,
+        keystore=base / files.keystore,
+        truststore=base / files.truststore,
+        key=files.key and base / files.key,
+        key_pass=Secret(given["key_pass"], base) if "key_pass" in given else None,
+        crl=_optional(given.get("crl"), base, (base / files.truststore).parent / "crl.pem"),
+    )
+
+
+def _optional(given: str | None, base: Path, default: Path) -> OptionalFile:
+    if given is None:
+        return OptionalFile(default)
+    return OptionalFile() if given.lower() == "none" else OptionalFile(base / given, is_named=True)
+
+
+def is_dotted_name(word: str) -> bool:
+    """Whether `word` could be a user's own listener class."""
+    *module, name = word.split(".")
+    return (
+        bool(module)
+        and module != ["connection"]
+        and name[:1].isupper()
+        and name != "INI"
+        and all(map(str.isidentifier, [*module, name]))
+    )
 
 
 def _listener_parts(words: list[str]) -> list[list[str]]:
@@ -199,18 +164,21 @@ def listener_class(word: str) -> str | None:
     return {name.lower(): name for name in LISTENER_CLASSES}.get(word.lower().removeprefix("connection."))
 
 
-def _switches(arguments: list[str]) -> Iterator[tuple[str, Switch, object]]:
-    words = iter(arguments)
+def _switches(arguments: list[str], *, takes_others: bool) -> Iterator[tuple[str, Switch, object]]:
+    words, previous = iter(arguments), ""
     for word in words:
         name, equals, text = word.partition("=")
+        if name not in BY_NAME and _names_a_password([previous]):  # not echoed, as it may be the password's other half
+            raise ConfigError(f"what follows the value of {previous} is no known switch; quote a value that has spaces")
         if not name.startswith("-"):
             raise ConfigError(f"{quoted(word)} follows no switch; quote a value that has spaces")
-        if name not in _BY_NAME:
-            raise ConfigError(f"unknown switch {quoted(name)}; {did_you_mean(name, _BY_NAME)}")
+        if name not in BY_NAME and not takes_others:
+            raise ConfigError(f"unknown switch {quoted(name)}; {did_you_mean(name, BY_NAME)}")
+        switch, previous = BY_NAME.get(name, Switch((name,), "own", name, str, "")), name
         text = text if equals else next(words, "")
-        if not text or text in _BY_NAME:
+        if not text or text in BY_NAME:
             raise ConfigError(f"{name} needs a value")
         try:
-            yield name, _BY_NAME[name], _BY_NAME[name].parse(text)
+            yield name, switch, switch.parse(text)
         except ValueError as error:
             raise ConfigError(f"{name}: {error}") from None

@@ -3,12 +3,23 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .secrets import Secret
+
 DEFAULT_PORT = 5434
 LOOPBACK = "127.0.0.1"
+PROTOCOLS = ("TLSv1.2", "TLSv1.3")
 
 
 def format_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+@dataclass(frozen=True)
+class OptionalFile:
+    path: Path | None = None
+    """None: the line says `none`."""
+    is_named: bool = False
+    """The line names it, so it must exist."""
 
 
 @dataclass(frozen=True)
@@ -17,6 +28,10 @@ class TlsFiles:
     truststore: Path = Path("certs/ca.pem")
     key: Path | None = None
     """None: inside the key store, or in the `.key` file beside it."""
+    key_pass: Secret | None = None
+    protocols: tuple[str, ...] = PROTOCOLS
+    ciphers: tuple[str, ...] = ()
+    crl: OptionalFile = OptionalFile()
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,11 @@ class ListenerSettings:
     host: str | None = None
     """None: every address with TLS, and loopback without."""
     tls: TlsFiles | None = None
+    passwords: Path | None = None
+    own_class: str | None = None
+    """The dotted name of a user's listener. Only loading it tells whether `tls` counts, and which switches it has."""
+    own_switches: tuple[tuple[str, str], ...] = ()
+    names_tls: bool = field(default=False, compare=False)
 
     @property
     def local_url(self) -> str:
@@ -44,6 +64,9 @@ class Limits:
     max_keepalive_s: int | None = None
     max_dead_letters: int | None = 100_000
     max_dead_letter_bytes: int | None = 64 * 2**20
+    max_sessions_per_identity: int | None = 50_000
+    max_subscriptions_per_identity: int | None = 200_000
+    max_retained_bytes_per_identity: int | None = 128 * 2**20
 
     def __str__(self) -> str:
         limits = (
@@ -53,6 +76,9 @@ class Limits:
             ("keep-alive", self.max_keepalive_s, " s"),
             ("dead letters", self.max_dead_letters, ""),
             ("their size", self.max_dead_letter_bytes, " bytes"),
+            ("for each identity: sessions", self.max_sessions_per_identity, ""),
+            ("subscriptions", self.max_subscriptions_per_identity, ""),
+            ("retained", self.max_retained_bytes_per_identity, " bytes"),
         )
         return ", ".join(f"{name} {f'{value}{unit}' if value else 'unlimited'}" for name, value, unit in limits)
 
@@ -61,6 +87,7 @@ class Limits:
 class Settings:
     listeners: list[ListenerSettings]
     constraints: Path = Path("constraints.ini")
+    access: OptionalFile = OptionalFile()
     data: Path = Path("data")
     admins: tuple[str, ...] = ("admin",)
     limits: Limits = Limits()

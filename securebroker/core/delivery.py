@@ -94,6 +94,9 @@ class Outlet(Protocol):
     @property
     def congested(self) -> bool: ...
 
+    @property
+    def may_administer(self) -> bool: ...
+
     def unread_bytes(self) -> int: ...
 
     def send_burst(self, burst: Burst, terms: Terms) -> int:

@@ -1,6 +1,6 @@
-"""The one path that every message takes: topic, constraints, limits, store, subscribers."""
+"""The one path that every message takes: topic, access, constraints, limits, store, subscribers."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 
 from ..constraints import Constraints, Violation, all_surely_pass, first_violation
@@ -8,11 +8,12 @@ from ..logs import ThrottledLog, log, quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason, is_failure
 from ..records import Kind
+from ..security.access import Access
 from .dead_letters import DeadLetters
 from .delivery import Burst
 from .quotas import Quotas
 from .retained import Retained
-from .routes import FOR_THE_BROKER, Route, Routes, Verdict
+from .routes import FOR_THE_BROKER, Route, Routes, Verdict, not_granted
 from .streams import Streams
 
 MIN_JUDGED_TOGETHER = 8  # fewer messages are quicker to judge one by one
@@ -21,7 +22,6 @@ _topic_of, _payload_of = attrgetter("topic"), attrgetter("payload")
 
 ACCEPTED = Verdict(Reason.SUCCESS)
 UNHEARD = Verdict(Reason.NO_MATCHING_SUBSCRIBERS)
-_RETAINED_FULL = Verdict(Reason.QUOTA_EXCEEDED, "there is no room for more retained messages; clear some")
 
 
 class Dispatcher:
@@ -52,6 +52,30 @@ class Dispatcher:
         """Judges by these from the next message on."""
         self._routes.enforce(constraints)
 
+    @property
+    def access(self) -> Access | None:
+        return self._routes.access
+
+    def admit(self, access: Access | None) -> None:
+        """Goes by these access rules from the next publish and the next delivery on."""
+        self._routes.admit(access)
+        self.access_since = self.last_id
+        """The id of the last message that was accepted under other access rules."""
+
+    def bar_for(self, identity: str, topic: str) -> Verdict | None:
+        """Why nothing that this identity publishes to this topic goes to subscribers."""
+        route = self._routes.resolve(topic)
+        if not route.barred and route.writers and not route.writers.admits(identity):
+            return not_granted(identity, "publish", topic)
+        return route.barred
+
+    def unreadable(self, identity: str, messages: Iterable[Envelope]) -> Collection[str]:
+        """Those of their topics that this identity may not read."""
+        if not self._routes.access:
+            return ()
+        permits = ((topic, self._routes.resolve(topic).readers) for topic in set(map(_topic_of, messages)))
+        return {topic for topic, readers in permits if readers and not readers.admits(identity)}
+
     def publish(
         self, messages: list[Envelope], *, stop_when_full: bool = False, is_replay: bool = False
     ) -> list[Verdict]:
@@ -65,17 +89,19 @@ class Dispatcher:
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
         run: list[Envelope] = []
-        run_route = None
+        run_route = granted = None
         in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
+            if route.writers and route is not granted and not (verdict := self.bar_for(message.sender, message.topic)):
+                granted = route
             if in_doubt and route.rules and not verdict and (violation := first_violation(route.rules, message)):
                 verdict = self._weigh(violation, message)
             if not verdict and (message.qos or message.retain):
                 message.id = self.last_id = self.last_id + 1
-                if message.retain and not self._retained.update(message):
-                    verdict = _RETAINED_FULL
+                if message.retain and (no_room := self._retained.update(message)):
+                    verdict = Verdict(Reason.QUOTA_EXCEEDED, no_room)
                 elif message.retain and not is_replay:
                     self._dead_letters.supersede(message.topic)
             if verdict:
@@ -93,7 +119,9 @@ class Dispatcher:
 
     def _all_surely_pass(self, messages: list[Envelope]) -> bool:
         topic, *others = set(map(_topic_of, messages))
-        return not others and all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
+        if others or self.bar_for(messages[0].sender, topic):
+            return False
+        return all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
 
     def _dispatch(self, run: list[Envelope], route: Route | None) -> None:
         if route is None:
@@ -130,12 +158,15 @@ class Dispatcher:
 
     def foresee(self, message: Envelope) -> Verdict | None:
         """The refusal that `message` is bound to meet if it is published under today's rules."""
-        route = self._routes.resolve(message.topic)
+        return self.bar_for(message.sender, message.topic) or self.objection_to(message)
+
+    def objection_to(self, message: Envelope) -> Verdict | None:
+        """The same by the constraints alone, whoever sent it."""
         may_clear = message.retain and not message.payload
-        violation = None if route.barred or may_clear else first_violation(route.rules, message)
+        violation = None if may_clear else first_violation(self._routes.resolve(message.topic).rules, message)
         if violation and not violation.rule.only_warns:
             return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
-        return route.barred
+        return None
 
     def has_subscribers(self, topic: str) -> bool:
         return bool(self._routes.resolve(topic).streams)
@@ -155,7 +186,7 @@ class Dispatcher:
         for message in self._retained.matching(topic_filter):
             if message is None or message.id > last_id or message.expired(self._clock()):
                 yield None
-            elif refusal := self.foresee(message):  # no dead letter: it stays retained, for when the rules change back
+            elif refusal := self.objection_to(message):  # no dead letter, as it stays retained
                 _log(self._refusals, "withheld a retained message", message, refusal)
                 yield None
             else:

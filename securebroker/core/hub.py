@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable
 
 from ..constraints import Constraints
+from ..security.access import Access
 from ..store.interface import Snapshot, Store
 from .dead_letters import DeadLetters
 from .dispatcher import Dispatcher
 from .journal import Journal
-from .quotas import Quotas
+from .quotas import Allowance, Quotas
 from .retained import Retained
 from .services import Services
 from .sessions import Sessions
@@ -29,18 +30,23 @@ class Hub:
         constraints: Constraints,
         clock: Callable[[], float],
         quotas: Quotas,
+        access: Access | None = None,
     ) -> None:
         self.clock = clock
         self.quotas = quotas
         self.journal = Journal(store)
         self._streams = Streams(self.journal, quotas)
-        self.retained = Retained(self.journal, quotas.max_retained_bytes)
+        self.retained = Retained(self.journal, quotas)
         self.retained.restore(snapshot.retained)
         self.dead_letters = DeadLetters(self.journal, quotas)
         self.dispatcher = Dispatcher(
             constraints, self._streams, self.retained, self.dead_letters, quotas, clock, snapshot.last_message_id
         )
-        self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, clock))
+        self.dispatcher.admit(access)
+        subscriptions = Allowance(
+            quotas.max_subscriptions_per_identity, "subscriptions", "--max-identity-subscriptions"
+        )
+        self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, subscriptions, clock))
         self.sessions.restore(snapshot)
 
     async def enforce(self, constraints: Constraints) -> list[str]:
@@ -48,12 +54,16 @@ class Hub:
         self.dispatcher.enforce(constraints)
         withheld, deadline, at_least = 0, time.monotonic() + SURVEY_S, ""
         for message in self.retained.matching("#"):
-            withheld += bool(message and self.dispatcher.foresee(message))
+            withheld += bool(message and self.dispatcher.objection_to(message))
             await asyncio.sleep(0)
             if time.monotonic() > deadline:
                 at_least = "at least "
                 break
         return [f"retained messages that break these rules and are not served: {at_least}{withheld}"] * bool(withheld)
+
+    async def admit(self, access: Access | None) -> list[str]:
+        self.dispatcher.admit(access)
+        return []
 
     def tick(self) -> None:
         now = self.clock()

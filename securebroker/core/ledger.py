@@ -11,6 +11,7 @@ class Drop(StrEnum):
     NOT_READING = "not reading"
     EXPIRED = "expired"
     TOO_LARGE = "too large"
+    NOT_ALLOWED = "not allowed"
 
 
 class Ledger:

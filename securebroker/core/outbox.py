@@ -46,6 +46,7 @@ class Replay(NamedTuple):
 class Outbox:
     def __init__(self, owner: Owner, services: Services, ledger: Ledger, window: Window) -> None:
         self.outlet: Outlet | None = None
+        self.identity = owner.identity
         self.window = window
         self.backlog = Backlog(services.streams, services.journal, services.quotas, ledger, self.pump)
         self.wake = self.backlog.wake
@@ -124,12 +125,19 @@ class Outbox:
             self._holds += 1
             self._services.journal.background(partial(self._load, unloaded))
             return
+        self._withdraw_ungranted()
         # The client may have come back with a smaller Receive Maximum. [MQTT-3.3.4-9]
         room = outlet.window - (len(window.flights) - len(window.unsent))
         flights = [window.unsent.pop(packet_id) for packet_id in list(window.unsent)[: max(0, room)]]
         self._send(outlet, flights)
-        if flights:
+        if flights or not window.unsent:
             self._pump_later()
+
+    def _withdraw_ungranted(self) -> None:
+        due = {key: f.message for key, f in self.window.unsent.items() if f.message and not f.released}
+        if barred := self._services.dispatcher.unreadable(self.identity, due.values()):
+            self.window.settle(withdrawn := [key for key, message in due.items() if message.topic in barred])
+            self._ledger.drop(Drop.NOT_ALLOWED, len(withdrawn))
 
     def _send_new(self, outlet: Outlet) -> None:
         window, quotas = self.window, self._services.quotas
@@ -170,13 +178,18 @@ class Outbox:
 
     def _board(self, run: Run) -> list[Flight]:
         messages, weights, interest = run
-        if interest.own_terms is interest.terms and {m.lifetime for m in messages} == {None}:
+        dispatcher = self._services.dispatcher
+        barred = dispatcher.unreadable(self.identity, messages)
+        if not barred and interest.own_terms is interest.terms and {m.lifetime for m in messages} == {None}:
             return self.window.board(messages, weights, interest.terms)
         flights = []
         now = self._services.clock()
         for message, size in zip(messages, weights, strict=True):
             terms = interest.own_terms if self._is_own(message) else interest.terms
-            if terms and message.expired(now):
+            if message.topic in barred:
+                # One that came under today's access rules was never the session's, so it is no loss.
+                self._ledger.drop(Drop.NOT_ALLOWED, int(message.id <= dispatcher.access_since))
+            elif terms and message.expired(now):
                 self._ledger.drop(Drop.EXPIRED, 1)
             elif terms:
                 flights += self.window.board([message], [size], terms)

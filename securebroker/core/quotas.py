@@ -1,5 +1,6 @@
 """Everything in the core that could grow, with its bound and what happens there."""
 
+import math
 from dataclasses import dataclass
 
 from ..config.settings import Limits
@@ -42,3 +43,24 @@ class Quotas:
     """Of each kind. The oldest are dropped, and counted."""
     max_dead_letter_bytes: int | None = Limits.max_dead_letter_bytes
     """The same in bytes."""
+
+    max_sessions_per_identity: int | None = Limits.max_sessions_per_identity
+    max_subscriptions_per_identity: int | None = Limits.max_subscriptions_per_identity
+    max_retained_bytes_per_identity: int | None = Limits.max_retained_bytes_per_identity
+    """So that one identity cannot use up what all share. Each is refused as the shared bound is."""
+
+
+class Allowance:
+    """How much of one thing each identity holds."""
+
+    def __init__(self, limit: int | None, what: str, switch: str) -> None:
+        self.refusal = f"an identity can have {limit} {what}; see {switch}"
+        self._limit = math.inf if limit is None else limit
+        self._held: dict[str, int] = {}
+
+    def has_room(self, identity: str, amount: int = 1) -> bool:
+        return amount <= 0 or self._held.get(identity, 0) + amount <= self._limit
+
+    def add(self, identity: str, amount: int) -> None:
+        if held := self._held.pop(identity, 0) + amount:
+            self._held[identity] = held

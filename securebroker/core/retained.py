@@ -6,15 +6,17 @@ from collections.abc import Iterator
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
 from ..topics import TopicTree
 from .journal import Journal
+from .quotas import Allowance, Quotas
 
 LEVEL_BYTES = 200  # a topic level that shares no trie node costs about this much
 SWEEP_INTERVAL_S = 60.0  # expired messages are never served, so finding them is only about space
 
 
 class Retained:
-    def __init__(self, journal: Journal, max_bytes: int) -> None:
+    def __init__(self, journal: Journal, quotas: Quotas) -> None:
         self._journal = journal
-        self._max_bytes = max_bytes
+        self._max_bytes = quotas.max_retained_bytes
+        self._allowance = Allowance(quotas.max_retained_bytes_per_identity, "retained bytes", "--max-identity-retained")
         self._tree: TopicTree[Envelope] = TopicTree()
         self._mortal: dict[str, Envelope] = {}
         self._bytes = 0
@@ -30,12 +32,15 @@ class Retained:
     def matching(self, topic_filter: str) -> Iterator[Envelope | None]:
         return self._tree.selected_by(topic_filter)
 
-    def update(self, message: Envelope) -> bool:
-        """Keeps `message`, or clears its topic if it is empty. False if there is no room. [MQTT-3.3.1-5..7]"""
+    def update(self, message: Envelope) -> str | None:
+        """Keeps `message`, or clears its topic if it is empty; or says why there is no room. [MQTT-3.3.1-5..7]"""
         old = self._tree.get(message.topic)
         growth = _cost(message) - (_cost(old) if old else 0)
         if message.payload and growth > 0 and self._bytes + growth > self._max_bytes:
-            return False
+            return f"retained messages can take {self._max_bytes} bytes; clear some"
+        freed = _cost(old) if old and old.sender == message.sender else 0
+        if message.payload and not self._allowance.has_room(message.sender, _cost(message) - freed):
+            return self._allowance.refusal
         if old:
             self._remove(old)
         if message.payload:
@@ -43,7 +48,7 @@ class Retained:
             self._journal.changes.retained[message.topic] = message
         if message.qos:  # at QoS 0 nothing is promised, and the next checkpoint will do
             self._journal.sync()
-        return True
+        return None
 
     def tick(self, now: float) -> None:
         if abs(now - self._swept_at) >= SWEEP_INTERVAL_S:
@@ -53,13 +58,15 @@ class Retained:
 
     def _add(self, message: Envelope) -> None:
         self._tree.put(message.topic, message)
-        self._bytes += _cost(message)
+        self._bytes += (cost := _cost(message))
+        self._allowance.add(message.sender, cost)
         if message.lifetime is not None:
             self._mortal[message.topic] = message
 
     def _remove(self, message: Envelope) -> None:
         self._tree.remove(message.topic)
-        self._bytes -= _cost(message)
+        self._bytes -= (cost := _cost(message))
+        self._allowance.add(message.sender, -cost)
         self._mortal.pop(message.topic, None)
         self._journal.changes.retained[message.topic] = None
 

@@ -5,11 +5,12 @@ from msgspec import Struct
 from ..constraints import Constraints, Rule
 from ..logs import quoted
 from ..mqtt.reasons import Reason
+from ..security.access import VERBS, Access, Permit
 from ..topics import has_wildcards, topic_problem
 from .delivery import Interest
 from .streams import Stream, Streams, Subscriber
 
-ROUTE_BYTES = 400  # what an entry of the cache costs beyond its topic and its audience
+ROUTE_BYTES = 400  # what an entry of the cache costs beyond its topic and its audience; each permit costs as much again
 LISTENER_BYTES = 64
 
 
@@ -24,15 +25,19 @@ FOR_THE_BROKER = Verdict(Reason.NOT_AUTHORIZED, "$CONTROL/ is reserved for the r
 class Route(Struct):
     barred: Verdict | None
     """Why no client may publish here."""
+    writers: Permit | None
+    readers: Permit | None
+    """None is everybody."""
     rules: tuple[Rule, ...]
     streams: list[Stream]
     audience: list[tuple[Subscriber, Interest]]
-    """The connected subscribers."""
+    """The connected subscribers that may read it."""
 
 
 class Routes:
     def __init__(self, constraints: Constraints, streams: Streams, max_bytes: int) -> None:
         self.cache: dict[str, Route] = {}
+        self.access: Access | None = None
         self._constraints = constraints
         self._streams = streams
         self._max_bytes = max_bytes
@@ -43,6 +48,10 @@ class Routes:
         self._constraints = constraints
         self._forget("#")
 
+    def admit(self, access: Access | None) -> None:
+        self.access = access
+        self._forget("#")
+
     def resolve(self, topic: str) -> Route:
         if route := self.cache.get(topic):
             return route
@@ -51,11 +60,16 @@ class Routes:
         for stream in streams:
             for cursor in stream.readers:
                 interests.setdefault(cursor.subscriber, []).append(cursor.interest)
-        audience = [(subscriber, Interest.merge(overlapping)) for subscriber, overlapping in interests.items()]
-        route = Route(barred(topic), self._constraints.rules_for(topic), streams, audience)
+        writers, readers = (self.access.permit(verb, topic) if self.access else None for verb in VERBS[:2])
+        audience = [
+            (subscriber, Interest.merge(overlapping))
+            for subscriber, overlapping in interests.items()
+            if not readers or readers.admits(subscriber.identity)
+        ]
+        route = Route(barred(topic), writers, readers, self._constraints.rules_for(topic), streams, audience)
         if self._bytes > self._max_bytes:
             self._forget("#")
-        self._bytes += ROUTE_BYTES + len(topic) + LISTENER_BYTES * len(audience)
+        self._bytes += ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(audience)
         self.cache[topic] = route
         return route
 
@@ -66,6 +80,10 @@ class Routes:
             self._bytes = 0
         else:
             self.cache.pop(topic_filter, None)
+
+
+def not_granted(identity: str, verb: str, topic: str) -> Verdict:
+    return Verdict(Reason.NOT_AUTHORIZED, f"the access rules do not let {quoted(identity)} {verb} to {quoted(topic)}")
 
 
 def barred(topic: str) -> Verdict | None:

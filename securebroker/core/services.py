@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from .dispatcher import Dispatcher
 from .journal import Journal
-from .quotas import Quotas
+from .quotas import Allowance, Quotas
 from .streams import Streams
 
 
@@ -15,5 +15,6 @@ class Services:
     streams: Streams
     dispatcher: Dispatcher
     quotas: Quotas
+    subscriptions: Allowance
     clock: Callable[[], float]
     """Seconds since the Unix epoch, as expiry has to go on while the broker is down."""

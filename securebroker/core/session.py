@@ -14,10 +14,13 @@ from .delivery import Burst, Interest, Outlet
 from .dispatcher import ACCEPTED
 from .ledger import Drop, Ledger
 from .outbox import Outbox
-from .routes import Verdict
+from .routes import Verdict, not_granted
 from .services import Services
 from .streams import Cursor, Stream
 from .window import Window
+
+# Anybody may ask what they are allowed to do, and a response reaches only the session that asked.
+PUBLIC_RESPONSE_TOPICS = ("$CONTROL/response", "$CONTROL/access/check/response")
 
 
 class Session:
@@ -48,6 +51,7 @@ class Session:
         self._cursors: dict[str, Cursor] = {}
         self._replaying: set[str] = set()
         """Filters whose retained messages the store believes to be still owed."""
+        services.subscriptions.add(self.identity, len(self._subscriptions))
         for topic_filter, options in self._subscriptions.items():
             self._replay(topic_filter, options)
 
@@ -59,6 +63,11 @@ class Session:
         """Messages not yet acknowledged. One that overlapping filters match counts for each."""
         waiting = sum(max(0, c.stream.visible - max(c.position, c.stream.floor)) for c in self._cursors.values())
         return waiting + len(self.outbox.window.flights)
+
+    @property
+    def may_administer(self) -> bool:
+        """It depends on what the connection has shown, and not on the identity alone."""
+        return self.outbox.outlet is not None and self.outbox.outlet.may_administer
 
     def restore_cursor(self, stream: Stream, position: int) -> None:
         self._services.streams.set_durable(self._open_cursor(stream.filter, position), True)
@@ -85,6 +94,7 @@ class Session:
             self._journal.after(self._unload)
 
     def end(self) -> None:
+        self._services.subscriptions.add(self.identity, -len(self._subscriptions))
         for topic_filter in list(self._cursors):
             self._close_cursor(topic_filter)
         if self.durable:
@@ -92,15 +102,30 @@ class Session:
             self._journal.changes.sessions[self.id] = None
             self._journal.sync()
 
+    def refusal_of(self, topic_filter: str) -> Verdict | None:
+        """Why it may not subscribe to this."""
+        if problem := filter_problem(topic_filter):
+            return Verdict(Reason.TOPIC_FILTER_INVALID, f"{quoted(topic_filter)} is not a filter: {problem}")
+        root, access = topic_filter.partition("/")[0], self._services.dispatcher.access
+        if root == "$share" and root != topic_filter:
+            return Verdict(Reason.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, "shared subscriptions are not supported")
+        if root in ("$SYS", "$CONTROL"):
+            is_allowed = self.may_administer or topic_filter in PUBLIC_RESPONSE_TOPICS
+            return None if is_allowed else Verdict(Reason.NOT_AUTHORIZED, f"{root}/ is for administrators")
+        if access and not access.may_subscribe(self.identity, topic_filter):
+            return not_granted(self.identity, "subscribe", topic_filter)
+        return None
+
     def subscribe(self, topic_filter: str, options: SubscriptionRow, retain_handling: int) -> Verdict:
         """Adds or replaces a subscription. A replaced one keeps its backlog. [MQTT-3.8.4-3]"""
         is_new = topic_filter not in self._subscriptions
-        if problem := filter_problem(topic_filter):
-            return Verdict(Reason.TOPIC_FILTER_INVALID, f"{quoted(topic_filter)} is not a filter: {problem}")
-        if topic_filter.startswith("$share/"):
-            return Verdict(Reason.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, "shared subscriptions are not supported")
+        if refusal := self.refusal_of(topic_filter):
+            return refusal
         if is_new and len(self._subscriptions) >= (limit := self._services.quotas.max_subscriptions):
             return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
+        if not self._services.subscriptions.has_room(self.identity, is_new):
+            return Verdict(Reason.QUOTA_EXCEEDED, self._services.subscriptions.refusal)
+        self._services.subscriptions.add(self.identity, is_new)
         if retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
             options = structs.replace(options, replay_id=self._services.dispatcher.last_id)
             self._replay(topic_filter, options)
@@ -123,6 +148,7 @@ class Session:
         """Ends a subscription and discards its backlog. False if there was none."""
         if self._subscriptions.pop(topic_filter, None) is None:
             return False
+        self._services.subscriptions.add(self.identity, -1)
         if self.durable:
             self._journal.changes.subscriptions[self.id, topic_filter] = None
             self._journal.changes.cursors[self.id, self._cursors[topic_filter].stream.id] = None

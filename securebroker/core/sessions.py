@@ -11,6 +11,7 @@ from ..logs import ThrottledLog
 from ..mqtt.reasons import Reason
 from ..store.interface import SavedSession, SessionRow, Snapshot, WillRow
 from .delivery import Outlet
+from .quotas import Allowance
 from .services import Services
 from .session import Session
 
@@ -26,6 +27,7 @@ class Sessions:
         self._sessions: dict[tuple[str, str], Session] = {}
         self._wills: dict[int, WillRow] = {}
         self._ids = count(1)
+        self._allowance = Allowance(services.quotas.max_sessions_per_identity, "sessions", "--max-identity-sessions")
         self._deadlines: list[tuple[float, tuple[str, str]]] = []
         """A heap of when to look at a session again. An entry that is out of date does no harm."""
         self._troubled: dict[Session, None] = {}
@@ -75,6 +77,8 @@ class Sessions:
         if not present:
             if len(self._sessions) >= (limit := self._services.quotas.max_sessions):
                 raise Rejected(f"the broker already holds {limit} sessions", Reason.QUOTA_EXCEEDED)
+            if not self._allowance.has_room(identity):
+                raise Rejected(self._allowance.refusal, Reason.QUOTA_EXCEEDED)
             row = SessionRow(identity, client_id, expiry_s, None, 0, {})
             self._add(next(self._ids), SavedSession(row), durable=expiry_s != 0)
         session = self._sessions[key]
@@ -110,6 +114,7 @@ class Sessions:
     def _add(self, key: int, saved: SavedSession, *, durable: bool) -> Session:
         session = Session(key, saved, durable, self._services, self._note_trouble)
         self._sessions[session.identity, session.client_id] = session
+        self._allowance.add(session.identity, 1)
         return session
 
     def _review_deadlines(self, now: float) -> None:
@@ -140,6 +145,7 @@ class Sessions:
             self._report(session)
         self._reported.discard(session)
         del self._sessions[session.identity, session.client_id]
+        self._allowance.add(session.identity, -1)
         session.end()
 
     def _set_will(self, key: int, will: WillRow | None) -> None:

@@ -26,6 +26,8 @@ from .quotas import Quotas
 
 
 class Subscriber(Protocol):
+    identity: str
+
     def offer(self, burst: Burst, interest: Interest) -> None:
         """Takes QoS 0 messages, which pass the streams by."""
 

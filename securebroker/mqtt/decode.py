@@ -31,6 +31,8 @@ from .properties import NO_PROPERTIES, Properties, read_properties
 from .reasons import ProtocolError, Reason, malformed
 from .wire import MAX_ITEMS, MAX_VARINT, Reader
 
+MAX_CONNECT_BYTES = 256 * 1024  # a stranger can make the broker hold no more; it leaves room for the largest will
+
 _UNKNOWN = 0
 # Each legal first byte of a PUBLISH, with its QoS, RETAIN and DUP. [MQTT-3.3.1-2] [MQTT-3.3.1-4]
 _PUBLISH_FLAGS = {
@@ -93,6 +95,9 @@ class Decoder:
                 cause = f"a packet of {end - at} bytes is over the limit of {limit}"
                 raise ProtocolError(cause, Reason.PACKET_TOO_LARGE)
             if end > size:
+                if self.version == _UNKNOWN and length > MAX_CONNECT_BYTES:
+                    cause = f"a CONNECT of {length} bytes is over the limit of {MAX_CONNECT_BYTES}"
+                    raise ProtocolError(cause, Reason.PACKET_TOO_LARGE)
                 self._needed = end - at
                 break
             if first in _PUBLISH_FLAGS:

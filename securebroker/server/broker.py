@@ -24,7 +24,8 @@ class Broker:
 
     `config` is a line as in broker.ini, such as "SSLListener -p 0" or "file broker.ini", and means the same.
     Without one, the broker takes a free loopback port and keeps its data in a temporary folder.
-    `constraints` is the text of a constraints file and `data` the store's folder; each overrides the line.
+    `constraints` is the text of a constraints file, `access` that of an access file, and `data` the store's
+    folder; each overrides the line.
 
     Raises ConfigError at once for a bad line, rule or certificate.
     """
@@ -34,16 +35,19 @@ class Broker:
         config: str | None = None,
         *,
         constraints: str | None = None,
+        access: str | None = None,
         data: str | PathLike[str] | None = None,
     ) -> None:
         if not isinstance(config, str | None):
             raise ConfigError("config must be a line as in broker.ini, such as 'TCPListener -p 1883'")
         if not isinstance(constraints, str | None) or re.fullmatch(r"\S+\.ini", constraints or ""):
             raise ConfigError("constraints must be the text of the rules; for a file, use --constraints in the line")
+        if not isinstance(access, str | None) or re.fullmatch(r"\S+\.ini", access or ""):
+            raise ConfigError("access must be the text of the rules; for a file, use --access in the line")
         settings = load_settings(split_words(config)) if config else Settings([ListenerSettings(port=0)])
         if data is not None:
             settings = replace(settings, data=Path(data).absolute())
-        self._service = Service(settings, constraints if config else constraints or "")
+        self._service = Service(settings, constraints if config else constraints or "", access)
         self._is_temporary = not config and data is None
         self._thread: threading.Thread | None = None
         self._failure: BaseException | None = None

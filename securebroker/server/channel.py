@@ -1,15 +1,20 @@
 """One accepted socket as a stream of plain bytes: TLS if the listener has it, and few, large writes."""
 
 import asyncio
-import ssl
+import math
 from collections.abc import Callable
 from time import perf_counter
-from typing import Protocol, cast
+from typing import Any, cast
 
 from ..config.settings import format_address
-from ..logs import ThrottledLog
+from ..errors import Rejected
+from ..logs import printable
+from ..mqtt.reasons import Reason
 from ..security.identity import ANONYMOUS
-from .brake import Brake, Tally, Turns
+from ..security.trust import Objection
+from .brake import Brake
+from .doorway import Adapter, Doorway
+from .gate import Credentials, Gate
 from .tls import TlsFailure, TlsLayer
 
 HANDSHAKE_TIMEOUT_S = 10.0  # a peer that has not finished TLS by then is cut off
@@ -20,38 +25,12 @@ SLICE_BYTES = 16 * 1024  # input is dealt with in pieces of this size,
 TURN_S = 0.005  # and after this much work on one connection, the others have their turn
 
 
-class Adapter(Protocol):
-    """A wire protocol on a channel."""
-
-    def receive(self, data: bytes) -> Tally: ...
-
-    def drained(self) -> None:
-        """The channel is no longer congested."""
-
-    def hung_up(self) -> None:
-        """Nothing more will come. The adapter closes the channel when it has said its last."""
-
-    def shut_down(self) -> None: ...
-
-
-class Doorway:
-    """What the channels of one broker share."""
-
-    def __init__(self, max_connections: int | None, adapt: Callable[["Channel", str], Adapter]) -> None:
-        """`adapt` gets each channel with its peer's identity."""
-        self.channels: set[Channel] = set()
-        self.max_connections = max_connections
-        self.adapt = adapt
-        self.accepting = True
-        self.turns = Turns()
-        self.empty = asyncio.Event()
-        self.empty.set()
-        self.refusals = ThrottledLog("connections were refused")
-
-
 class Channel(asyncio.Protocol):
-    def __init__(self, doorway: Doorway, context: ssl.SSLContext | None) -> None:
-        self.peer = "an unknown address"
+    def __init__(self, doorway: Doorway, gate: Gate, identify: Callable[[Any, str], str]) -> None:
+        self.peer = "this machine"
+        self.credentials = Credentials()
+        self.review_at = math.inf
+        """When a certificate of its client expires."""
         self.congested = False
         self.held_until = 0.0
         """The loop's time up to which the peer's input waits for its turn."""
@@ -59,7 +38,9 @@ class Channel(asyncio.Protocol):
         self._brake = Brake(doorway.turns)
         self._held_input = b""
         self._busy_s = 0.0
-        self._tls = TlsLayer(context) if context else None
+        self._tls = TlsLayer(gate.context, gate) if gate.context else None
+        self._gate = gate
+        self._identify = identify
         self._loop = asyncio.get_running_loop()
         self._adapter: Adapter | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -72,21 +53,76 @@ class Channel(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=CONGESTED_BYTES)
-        if address := transport.get_extra_info("peername"):
+        if isinstance(address := transport.get_extra_info("peername"), tuple):
             self.peer = format_address(address[0].removeprefix("::ffff:"), address[1])
         doorway = self._doorway
-        if not doorway.accepting:
+        if not doorway.accepting or not self._find_room():
             self.abort()
-        elif doorway.max_connections is not None and len(doorway.channels) >= doorway.max_connections:
-            self._refuse(f"{doorway.max_connections} connections are open; see --max-connections")
-            self.abort()
+            return
+        doorway.channels.add(self)
+        doorway.strangers[self] = None
+        doorway.empty.clear()
+        if self._tls is None:
+            self._begin(self.credentials)
         else:
-            doorway.channels.add(self)
-            doorway.empty.clear()
-            if self._tls is None:
-                self._adapter = doorway.adapt(self, ANONYMOUS)
-            else:
-                self._timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self._handshake_timed_out)
+            self._timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self._handshake_timed_out)
+
+    def _find_room(self) -> bool:
+        """When all places are taken, the stranger that has dawdled longest gives up its own."""
+        doorway = self._doorway
+        if doorway.max_connections is None or len(doorway.channels) < doorway.max_connections:
+            return True
+        loser = next(iter(doorway.strangers), self)
+        loser._refuse(Objection("no room", f"{doorway.max_connections} connections are open; see --max-connections"))
+        if loser is not self:
+            del doorway.strangers[loser]
+            loser.abort()
+        return loser is not self
+
+    def _begin(self, credentials: Credentials) -> None:
+        self.credentials = credentials
+        self.review_at = min((link.expires for link in credentials.chain), default=math.inf)
+        try:
+            if not credentials.objection:
+                identity = self._identify(self._transport.get_extra_info("socket"), credentials.identity)
+                if not isinstance(identity, str) or not identity.isprintable() or not identity:
+                    raise TypeError("identify() must return a name")
+                credentials.identity = identity
+        except Exception as error:
+            credentials.objection = Objection("listener", f"the listener refused it: {printable(str(error))}")
+        if credentials.objection:
+            self._refuse(credentials.objection)
+        self._adapter = self._doorway.adapt(self)
+
+    @property
+    def needs_login(self) -> bool:
+        shown = self.credentials
+        return bool(self._gate.passwords) and shown.identity == ANONYMOUS and not shown.chain and not shown.objection
+
+    async def log_in(self, name: str | None, password: bytes | None) -> None:
+        """Raises Rejected."""
+        assert self._gate.passwords is not None
+        try:
+            address = self.peer.rpartition(":")[0]
+            hashed = await self._doorway.logins.check(self._gate.passwords.value, address, name, password)
+        except Rejected as refusal:
+            # A name that is not known may be a password in the wrong field.
+            known = f" for '{printable(name)}'" if name in self._gate.passwords.value and name else ""
+            self._refuse(Objection("login", refusal.reason + known))
+            raise
+        self.credentials = Credentials(name or "", password_hash=hashed)
+        if objection := self._gate.objection_to(self.credentials):  # the file has changed meanwhile
+            raise Rejected(objection.cause, Reason.BAD_USER_NAME_OR_PASSWORD)
+
+    def note_admission(self) -> None:
+        self._doorway.strangers.pop(self, None)
+
+    def review(self) -> None:
+        """Cuts off a client that is no longer trusted."""
+        if self._adapter and not self.credentials.objection and (found := self._gate.objection_to(self.credentials)):
+            self.credentials.objection = found
+            self._doorway.record("cut", self.peer, *found)
+            self._adapter.expel(found.cause)
 
     def data_received(self, data: bytes) -> None:
         if not self._closed:
@@ -120,7 +156,7 @@ class Channel(asyncio.Protocol):
         try:
             data = tls.decrypt(data)
         except TlsFailure as failure:
-            self._refuse(str(failure))
+            self._refuse(failure.objection)
             self._output.clear()
             self.close()
             if self._adapter:
@@ -128,13 +164,17 @@ class Channel(asyncio.Protocol):
             return b""
         if output := tls.take_output():
             self._transport.write(output)
-        if self._adapter is None and tls.identity is not None:
+        if self._adapter is None and tls.credentials is not None:
             self._cancel_timer()
-            self._adapter = self._doorway.adapt(self, tls.identity)
+            self._begin(tls.credentials)
         return data
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
+        if not self._closed and self._adapter is None and self._tls and self._tls.has_begun:
+            self._refuse(
+                Objection("it distrusts us", "it hung up during the TLS handshake; does it trust the broker's CA?")
+            )
         if self._closed or self._adapter is None:
             self._closed = True
             self._transport.close()
@@ -146,6 +186,7 @@ class Channel(asyncio.Protocol):
         self._closed = True
         self._cancel_timer()
         self._doorway.channels.discard(self)
+        self._doorway.strangers.pop(self, None)
         if not self._doorway.channels:
             self._doorway.empty.set()
         adapter, self._adapter = self._adapter, None
@@ -181,7 +222,7 @@ class Channel(asyncio.Protocol):
             try:
                 self._transport.write(self._tls.encrypt(data) if self._tls else data)
             except TlsFailure as failure:
-                self._refuse(str(failure))
+                self._refuse(failure.objection)
                 self.abort()
 
     def pause_reading(self) -> None:
@@ -227,11 +268,11 @@ class Channel(asyncio.Protocol):
         self._transport.abort()
 
     def _handshake_timed_out(self) -> None:
-        self._refuse(f"it did not finish the TLS handshake within {HANDSHAKE_TIMEOUT_S:g} s")
+        self._refuse(Objection("timeout", f"it did not finish the TLS handshake within {HANDSHAKE_TIMEOUT_S:g} s"))
         self.abort()
 
-    def _refuse(self, cause: str) -> None:
-        self._doorway.refusals.warning("refused the connection from %s: %s", self.peer, cause)
+    def _refuse(self, objection: Objection) -> None:
+        self._doorway.record("refused", self.peer, *objection)
 
     def _cancel_timer(self) -> None:
         if self._timer:

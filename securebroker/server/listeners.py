@@ -1,17 +1,23 @@
-"""The sockets that clients connect to."""
+"""The sockets that clients connect to. The three classes are public, for users to build on."""
 
 import asyncio
 import errno
+import importlib
 import ipaddress
 import os
 import socket
+import sys
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
+from typing import ClassVar
 
 from ..config.settings import LOOPBACK, ListenerSettings, format_address
-from ..errors import SecureBrokerError
-from ..logs import log, printable
-from .channel import Channel, Doorway
-from .parts import Certificates
+from ..errors import ConfigError, SecureBrokerError, did_you_mean
+from ..logs import log, printable, quoted
+from .channel import Channel
+from .doorway import Doorway
+from .gate import Gate
 
 ACCEPT_BACKLOG = 4096  # connections that the kernel holds for us, as when a whole fleet returns at once
 
@@ -23,53 +29,135 @@ _ADVICE = {
 
 
 class Listener:
-    def __init__(self, settings: ListenerSettings) -> None:
-        """Loads the certificates, and binds nothing yet."""
-        self.settings = settings
+    """Plain TCP. A subclass, named in the line by its dotted name, can override `bind` and `identify`."""
+
+    switches: ClassVar[tuple[str, ...]] = ()
+    """Its own, such as "--path". Each takes a value."""
+
+    host: str
+    port: int
+    options: dict[str, str]
+    """The values of those `switches` that the line gives."""
+
+    def bind(self) -> socket.socket:
+        """A stream socket that is bound and that the broker will listen on and close."""
+        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return socket.create_server(address, family=family)
+
+    def identify(self, connection: socket.socket, identity: str) -> str:
+        """The identity of a new client, given its certificate's or `anonymous`. Raising refuses the client.
+
+        Every client waits for it. The connection may be asked for its peer and options, but not read or written.
+        """
+        return identity
+
+
+class TCPListener(Listener):
+    pass
+
+
+class SSLListener(Listener):
+    """Mutual TLS."""
+
+    def bind(self) -> socket.socket:
+        if not self.host and socket.has_dualstack_ipv6():
+            return socket.create_server(("::", self.port), family=socket.AF_INET6, dualstack_ipv6=True)
+        return super().bind() if self.host else socket.create_server(("0.0.0.0", self.port))
+
+
+class Entrance:
+    """A listener with its gate, as the broker runs it."""
+
+    def __init__(self, settings: ListenerSettings, base: Path) -> None:
+        """Loads the class and the certificates, and binds nothing yet. Raises ConfigError."""
+        self._listener = (
+            _own_listener(settings, base) if settings.own_class else SSLListener() if settings.tls else TCPListener()
+        )
+        self.settings = settings if isinstance(self._listener, SSLListener) else replace(settings, tls=None)
         self.port = settings.port
-        self.host = settings.host or ("0.0.0.0" if settings.tls else LOOPBACK)
-        self.certificates = Certificates(settings.tls) if settings.tls else None
+        self.address = format_address(settings.host or ("0.0.0.0" if self.settings.tls else LOOPBACK), self.port)
+        self.gate = Gate(self.settings)
         self.is_loopback = False
         """Known once it is open."""
         self._server: asyncio.Server | None = None
 
     def __str__(self) -> str:
-        tls = self.settings.tls
-        if tls is None:
-            return f"TCPListener on {format_address(self.host, self.port)}: no TLS, and every client is anonymous"
-        return (
-            f"SSLListener on {format_address(self.host, self.port)}: shows {tls.keystore}, "
-            f"admits clients signed by {tls.truststore}"
-        )
+        ways = ["a certificate"] * bool(self.settings.tls) + ["a password"] * bool(self.settings.passwords)
+        needs = f"a client needs {' or '.join(ways)}" if ways else "every client is anonymous"
+        if type(self._listener).identify is not Listener.identify:
+            needs = "it says who a client is"
+        security = ", ".join(self.settings.tls.protocols) if self.settings.tls else "no TLS"
+        return f"{type(self._listener).__name__} on {self.address}: {security}, and {needs}"
+
+    @property
+    def is_open_to_this_machine_only(self) -> bool:
+        return type(self._listener) is TCPListener and self.is_loopback and not self.settings.passwords
 
     async def open(self, doorway: Doorway) -> None:
-        try:
-            sock = self._bind()
-        except (OSError, UnicodeError) as error:
-            code = getattr(error, "errno", None) or 0
-            cause = os.strerror(code) if code > 0 else "no such host; --host takes an address of this machine"
-            where = printable(format_address(self.host, self.port))
-            raise SecureBrokerError(f"cannot listen on {where}: {cause}{_ADVICE.get(code, '')}") from None
-        address, self.port = sock.getsockname()[:2]
-        self.is_loopback = ipaddress.ip_address(address).is_loopback
-        accept = partial(self._accept, doorway)
-        self._server = await asyncio.get_running_loop().create_server(accept, sock=sock, backlog=ACCEPT_BACKLOG)
+        sock, plain = self._bind(), not self.settings.tls
+        where = sock.getsockname()
+        if isinstance(where, tuple):
+            self.port, self.is_loopback = where[1], ipaddress.ip_address(where[0]).is_loopback
+            self.address = format_address(
+                "0.0.0.0" if where[0] == "::" and not self.settings.host else where[0], self.port
+            )
+        else:
+            self.address, self.is_loopback = printable(os.fsdecode(where)), True
+        self.gate.on_change = doorway.review_all
+        loop, accept = asyncio.get_running_loop(), partial(Channel, doorway, self.gate, self._listener.identify)
+        serve = loop.create_server if isinstance(where, tuple) else loop.create_unix_server
+        self._server = await serve(accept, sock=sock, backlog=ACCEPT_BACKLOG)
         log.info("%s", self)
-        if not self.settings.tls and self.settings.host is None:
+        if plain and self.settings.host is None and not self.settings.own_class:
             log.info("only this machine can connect; add --host 0.0.0.0 to let others in")
-        elif not self.settings.tls and not self.is_loopback:
-            log.warning("anyone who can reach port %d may use every topic; an SSLListener keeps them out", self.port)
+        elif plain and not self.is_loopback:
+            risk = (
+                "read the passwords and messages on it" if self.settings.passwords else "connect, and read its traffic"
+            )
+            log.warning(
+                "port %d is plain text, and whoever is on its network can %s; use an SSLListener", self.port, risk
+            )
 
     def close(self) -> None:
         if self._server:
             self._server.close()
-
-    def _accept(self, doorway: Doorway) -> Channel:
-        return Channel(doorway, self.certificates.value.context if self.certificates else None)
+        self.gate.expiries.flush()
 
     def _bind(self) -> socket.socket:
-        if self.settings.tls and self.settings.host is None and socket.has_dualstack_ipv6():
-            return socket.create_server(("::", self.port), family=socket.AF_INET6, dualstack_ipv6=True)
-        found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)
-        family, *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        return socket.create_server(address, family=family)
+        listener = self._listener
+        listener.host, listener.port = self.settings.host or ("" if self.settings.tls else LOOPBACK), self.port
+        listener.options = dict(self.settings.own_switches)
+        try:
+            if isinstance(sock := listener.bind(), socket.socket):
+                return sock
+            cause = "bind() returned no socket"
+        except (OSError, UnicodeError) as error:
+            code = getattr(error, "errno", None) or 0
+            cause = os.strerror(code) if code > 0 else "no such host; --host takes an address of this machine"
+            cause += _ADVICE.get(code, "")
+        except Exception as error:
+            cause = f"bind() raised {error!r}"
+        raise SecureBrokerError(f"cannot listen on {printable(self.address)}: {cause}")
+
+
+def _own_listener(settings: ListenerSettings, base: Path) -> Listener:
+    dotted = settings.own_class or ""
+    module, _, name = dotted.rpartition(".")
+    if str(base) not in sys.path:
+        sys.path.append(str(base))
+    try:
+        found = getattr(importlib.import_module(module), name)
+        listener = found() if isinstance(found, type) and issubclass(found, Listener) else None
+    except Exception as error:
+        advice = f"its module must be installed or in {base}"
+        raise ConfigError(f"cannot load the listener {quoted(dotted)}: {error!r}; {advice}") from None
+    if listener is None:
+        raise ConfigError(f"{quoted(dotted)} is not a subclass of securebroker.Listener")
+    for switch, _ in settings.own_switches:
+        if switch not in listener.switches:
+            advice = did_you_mean(switch, [*listener.switches, "--port", "--host"])
+            raise ConfigError(f"unknown switch {quoted(switch)} for {dotted}; {advice}")
+    if settings.names_tls and not isinstance(listener, SSLListener):
+        raise ConfigError(f"the switches for TLS have no effect on {dotted}; derive it from securebroker.SSLListener")
+    return listener

@@ -8,7 +8,7 @@ import asyncio
 from collections.abc import Callable
 from itertools import groupby
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 from ..config.settings import Limits
 from ..core.delivery import Burst, Flight, Terms
@@ -27,10 +27,12 @@ from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..store.interface import SubscriptionRow
 from .brake import Tally
 from .channel import Channel
+from .gate import Credentials
 from .mqtt_connect import RECEIVE_MAXIMUM, max_packet_bytes, negotiate, session_expiry
 from .mqtt_output import MAX_ALIASES, MqttOutput
 
 CONNECT_TIMEOUT_S = 10.0  # a peer that has sent no CONNECT by then is cut off
+LOGIN_TIMEOUT_S = 30.0  # the same for a password that is still waiting to be checked
 MAX_UNREAD_ANSWER_BYTES = 2**20  # a client that has left this much unread is not read either, until it does
 
 _qos_of = attrgetter("qos")
@@ -44,10 +46,14 @@ class MqttAdapter:
     _session: Session
     _output: MqttOutput
 
-    def __init__(self, channel: Channel, identity: str, hub: Hub, limits: Limits, faults: ThrottledLog) -> None:
+    def __init__(
+        self, channel: Channel, hub: Hub, limits: Limits, faults: ThrottledLog, is_admin: Callable[[Credentials], bool]
+    ) -> None:
         self.unread_bytes = channel.unread_bytes
         self._channel = channel
-        self._identity = identity
+        self._is_admin = is_admin
+        self._login: asyncio.Task[None] | None = None
+        self._before_login: list[mqtt.Packet] = []
         self._hub = hub
         self._limits = limits
         self._faults = faults
@@ -67,16 +73,37 @@ class MqttAdapter:
             return Tally()
         if self._connected:
             self._heard_at = self._loop.time()
-        received, refused_before = self._decoder.feed(data), self._hub.dispatcher.refused
+        received = self._decoder.feed(data)
+        if not self._connected and self._decoder.error and data.startswith(_TLS_HELLO):
+            self._decoder.error = ProtocolError("it speaks TLS, and this port is plain TCP")
+        if not self._connected and (received or self._login) and self._channel.needs_login:
+            self._before_login += received  # at most one read, as reading stops
+            if not self._login:
+                self._channel.pause_reading()
+                self._login = self._loop.create_task(self._log_in(cast(mqtt.Connect, received[0])))
+            return Tally()
+        return self._take(received)
+
+    async def _log_in(self, connect: mqtt.Connect) -> None:
+        self._patience_s = LOGIN_TIMEOUT_S
+        try:
+            await self._channel.log_in(connect.username, connect.password)
+        except Rejected as refusal:
+            self._turn_away(connect, refusal)
+        else:
+            self._take(self._before_login)
+        self._before_login = []
+        self._channel.resume_reading()
+
+    def _take(self, received: list[mqtt.Packet]) -> Tally:
+        refused_before = self._hub.dispatcher.refused
         try:
             for kind, packets in groupby(received, type):
                 self._handle(kind, list(packets))
                 if self._ended:
                     return Tally()
-            if error := self._decoder.error:
-                if not self._connected and data.startswith(_TLS_HELLO):
-                    error = ProtocolError("it speaks TLS, and this port is plain TCP")
-                raise error
+            if self._decoder.error:
+                raise self._decoder.error
         except ProtocolError as error:
             self._fail(error.code, str(error))
             return Tally()
@@ -101,7 +128,15 @@ class MqttAdapter:
     def shut_down(self) -> None:
         self._end(Reason.SERVER_SHUTTING_DOWN, "the broker is shutting down")
 
+    def expel(self, cause: str) -> None:
+        if self._connected:  # any other is told when it says CONNECT
+            self._end(Reason.NOT_AUTHORIZED, cause, keep_will=False)
+
     # What the core calls
+
+    @property
+    def may_administer(self) -> bool:
+        return self._is_admin(self._channel.credentials)
 
     @property
     def window(self) -> int:
@@ -141,12 +176,15 @@ class MqttAdapter:
             raise ProtocolError(f"a client cannot send {mqtt.name_of(kind)}")
 
     def _on_connect(self, packet: mqtt.Connect) -> None:
-        hub = self._hub
+        hub, credentials = self._hub, self._channel.credentials
+        if credentials.objection:
+            self._turn_away(packet, Rejected(credentials.objection.cause, Reason.NOT_AUTHORIZED))
+            return
         self._output = MqttOutput(packet, hub.clock)
         try:
-            grant = negotiate(packet, self._identity, self._limits, hub)
+            grant = negotiate(packet, credentials.identity, self._limits, hub)
             self._session, present = hub.sessions.connect(
-                self._identity,
+                credentials.identity,
                 grant.client_id,
                 self,
                 clean=packet.clean_start,
@@ -155,10 +193,10 @@ class MqttAdapter:
             )
         except Rejected as refusal:
             self._faults.warning("refused the CONNECT from %s: %s", self._channel.peer, refusal.reason)
-            self._answer(self._output.answer(mqtt.ConnAck(code=refusal.code), refusal.reason))
-            self._end()
+            self._turn_away(packet, refusal)
             return
         self._connected = True
+        self._channel.note_admission()
         self._answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
         log.debug("%s connected from %s", self._session, self._channel.peer)
         self._timer.cancel()
@@ -167,8 +205,12 @@ class MqttAdapter:
             self._patience_s = 1.5 * grant.keep_alive_s  # [MQTT-3.1.2-22]
             self._timer = self._loop.call_later(self._patience_s, self._check_silence)
 
+    def _turn_away(self, connect: mqtt.Connect, refusal: Rejected) -> None:
+        self._answer(MqttOutput(connect, self._hub.clock).answer(mqtt.ConnAck(code=refusal.code), refusal.reason))
+        self._end()
+
     def _on_publishes(self, qos: int, packets: list[mqtt.Publish]) -> None:
-        hub, identity, client_id = self._hub, self._identity, self._session.client_id
+        hub, identity, client_id = self._hub, self._session.identity, self._session.client_id
         now = hub.clock()
         messages = [Envelope(p.topic, p.payload, qos, p.retain, identity, client_id, now) for p in packets]
         for packet, message in zip(packets, messages, strict=True):
@@ -284,6 +326,9 @@ class MqttAdapter:
         if left_s > 0.001:
             self._timer = self._loop.call_later(left_s, self._check_silence)
         else:
+            if self._login and not self._connected:
+                self._fail(Reason.SERVER_BUSY, f"its login had no turn within {self._patience_s:g} s")
+                return
             what = "nothing, not even a ping," if self._connected else "no CONNECT"
             self._fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")
 
@@ -303,6 +348,8 @@ class MqttAdapter:
             return
         self._ended = True
         self._timer.cancel()
+        if self._login:
+            self._login.cancel()
         if self._connected:
             self._connected = False
             if code and self._output.version == mqtt.V5:

@@ -1,16 +1,28 @@
 """The parts of a broker's configuration that can be reloaded."""
 
-import ssl
+import os
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from ..config.line import first_line
-from ..config.settings import Settings, TlsFiles
+from ..config.settings import OptionalFile, Settings, TlsFiles
+from ..config.stamps import note_reading
+from ..config.text import read_text
 from ..constraints import Constraints, load_constraints, parse_constraints
 from ..errors import ConfigError
-from ..security.contexts import doubt_about, server_context
+from ..security.access import Access
+from ..security.certificates import date_trouble, unfit_for_a_broker
+from ..security.ciphers import choose
+from ..security.contexts import server_context
+from ..security.keystores import KeyPair, Password, parse, read_key_pair, read_trusted
+from ..security.passwords import read_passwords
+from ..security.trust import Crl, TrustStore, read_crls
 from .reload import Reloadable
+
+Report = tuple[str, Sequence[str]]
+_IF_MEANT = "if that is meant, run 'securebroker reload' or send SIGHUP"
 
 
 class Rules(Reloadable[Constraints]):
@@ -26,33 +38,136 @@ class Rules(Reloadable[Constraints]):
             return load_constraints(self._settings.constraints)
         return parse_constraints(self._text, "<constraints>", self._settings.base)
 
-    def report(self) -> tuple[str, Sequence[str]]:
+    def report(self) -> Report:
         return f"constraints: {self.value.source} ({self.value.summary()})", self.value.warnings
 
     def vet(self, fresh: Constraints) -> None:
         if self.value.rule_count and not fresh.rule_count:
-            raise ConfigError(f"{fresh.source} has no rules any more; if that is meant, run 'securebroker reload'")
+            raise ConfigError(f"{fresh.source} has no rules any more; {_IF_MEANT}")
 
 
-class Tls(NamedTuple):
-    context: ssl.SSLContext
-    doubt: str | None
+def _is_due(file: OptionalFile, *, is_in_force: bool) -> bool:
+    """One that may be absent is watched for, and once it has been in force, its absence is an error."""
+    if file.path is None:
+        return False
+    note_reading(file.path)
+    return file.is_named or is_in_force or os.path.lexists(file.path)
 
 
-class Certificates(Reloadable[Tls]):
-    name = "certificates"
+class AccessRules(Reloadable[Access | None]):
+    name = "access rules"
+
+    def __init__(self, file: OptionalFile, text: str | None) -> None:
+        self.file, self._text, self.value = file, text, None
+        super().__init__()
+
+    def load(self) -> Access | None:
+        if self._text is not None:
+            return Access(self._text, "<access>")
+        if not (path := self.file.path) or not _is_due(self.file, is_in_force=self.value is not None):
+            return None
+        return Access(read_text(path, "the access file", if_missing="restore it, or give --access none"), str(path))
+
+    def report(self) -> Report:
+        if self.value is None:
+            return "", ()
+        return f"access rules: {self.value.source} (blocks: {len(self.value.grants)})", self.value.warnings
+
+    def vet(self, fresh: Access | None) -> None:
+        if fresh and fresh.is_empty:
+            raise ConfigError(f"{fresh.source} grants nothing; {_IF_MEANT}")
+
+
+class Passwords(Reloadable[dict[str, str]]):
+    name = "passwords"
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        super().__init__()
+
+    def load(self) -> dict[str, str]:
+        return read_passwords(self._path)
+
+    def report(self) -> Report:
+        return f"passwords: {self._path} (names: {len(self.value)})", ()
+
+    def vet(self, fresh: dict[str, str]) -> None:
+        if self.value and not fresh:
+            raise ConfigError(f"{self._path} has no names any more; {_IF_MEANT}")
+
+
+def _password(files: TlsFiles) -> Password:
+    return Password(files.key_pass.reveal() if files.key_pass else None, "-kp")
+
+
+class OwnCertificate(Reloadable[KeyPair]):
+    name = "certificate"
 
     def __init__(self, files: TlsFiles) -> None:
         self._files = files
         super().__init__()
 
-    def load(self) -> Tls:
-        context = server_context(self._files)
-        return Tls(context, doubt_about(context, self._files.keystore))
+    def load(self) -> KeyPair:
+        pair = read_key_pair(self._files.keystore, self._files.key, _password(self._files))
+        server_context(pair, (), self._files.protocols, self.ciphers(pair)[0], needs_certificate=True)  # as a trial
+        return pair
 
-    def report(self) -> tuple[str, Sequence[str]]:
-        doubt = self.value.doubt
-        return f"certificates: {self._files.keystore}, {self._files.truststore}", [doubt] if doubt else []
+    def ciphers(self, pair: KeyPair) -> tuple[str, list[str]]:
+        return choose(self._files.ciphers, pair.key, with_tls_13="TLSv1.3" in self._files.protocols)
+
+    def report(self) -> Report:
+        path, (own, *issuers) = self._files.keystore, self.value.chain
+        troubles = [*filter(None, [date_trouble(own, time.time())]), *unfit_for_a_broker(own)]
+        troubles += [f"has an issuer that {why}" for each in issuers if (why := date_trouble(each, time.time()))]
+        doubts = [f"the certificate {path} {trouble}" for trouble in troubles] + self.ciphers(self.value)[1]
+        if self.value.took_default_password:
+            doubts.append(f"{path} opens with the default password or none; change that, and give it with -kp")
+        return f"certificate: {path}", doubts
+
+
+class Trusted(Reloadable[TrustStore]):
+    name = "trust store"
+
+    def __init__(self, files: TlsFiles, own: OwnCertificate) -> None:
+        self._files, self._own = files, own
+        super().__init__()
+
+    def load(self) -> TrustStore:
+        path = self._files.truststore
+        return TrustStore(
+            [parse(der, path) for der in read_trusted(path, _password(self._files))], self._own.value.chain
+        )
+
+    def report(self) -> Report:
+        path = self._files.truststore
+        return f"trust store: {path} ({self.value})", [f"{path}: {doubt}" for doubt in self.value.doubts(time.time())]
+
+
+class Revocations(Reloadable[list[Crl]]):
+    name = "revocation list"
+
+    def __init__(self, file: OptionalFile, trusted: Trusted) -> None:
+        self.file, self._trusted, self.value = file, trusted, []
+        super().__init__()
+
+    def load(self) -> list[Crl]:
+        if not self.file.path or not _is_due(self.file, is_in_force=bool(self.value)):
+            return []
+        store = self._trusted.value
+        with suppress(ConfigError):  # a new CA may have come together with its list
+            store = self._trusted.load()
+        fresh = read_crls(self.file.path, store)
+        for crl in self.value:
+            if crl.serials and store.named(crl.issuer) and crl.issuer not in {each.issuer for each in fresh}:
+                raise ConfigError(f"{self.file.path} no longer has the list of {crl.issuer_name}; restore that")
+        return fresh
+
+    def report(self) -> Report:
+        if not self.value:
+            return "", ()
+        path, count = self.file.path, sum(len(crl.serials) for crl in self.value)
+        doubts = [f"{path}: {doubt}" for crl in self.value for doubt in crl.doubts(self._trusted.value, time.time())]
+        return f"revocation list: {path} (revoked: {count})", doubts
 
 
 class Line(Reloadable[list[str]]):
@@ -70,5 +185,5 @@ class Line(Reloadable[list[str]]):
             raise ConfigError(f"{self._path} has changed, and that takes a restart")
         return words
 
-    def report(self) -> tuple[str, Sequence[str]]:
+    def report(self) -> Report:
         return "", ()

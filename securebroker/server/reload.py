@@ -11,9 +11,10 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 
 from ..config.stamps import UNREAD, Stamps, recording, stamp_of
+from ..core.session import Session
 from ..errors import ConfigError
 from ..logs import log, printable, quoted
-from .control import Operation
+from .control import NoArguments, Operation
 
 T = TypeVar("T")
 
@@ -40,7 +41,7 @@ class Outcome(Struct):
 
 def log_warnings(warnings: Sequence[str]) -> None:
     for warning in warnings[:MAX_LOGGED_WARNINGS]:
-        log.warning("%s", warning)
+        log.warning("%s", printable(warning, 1000))
     if len(warnings) > MAX_LOGGED_WARNINGS:
         log.warning("and %d more warnings; 'securebroker check' lists them", len(warnings) - MAX_LOGGED_WARNINGS)
 
@@ -118,16 +119,12 @@ async def _on_a_thread_of_its_own(load: Callable[[], T]) -> T:
         raise ConfigError(f"it did not load within {LOAD_TIMEOUT_S:g} s") from None
 
 
-class _NoArguments(Struct, forbid_unknown_fields=True):
-    pass
-
-
 class Reloader:
     """Each part stands alone: a broken one never holds up another."""
 
     def __init__(self, parts: Sequence[Reloadable[Any]], hang_up: asyncio.Event) -> None:
         """Setting `hang_up` reloads everything."""
-        self.table = {"reload": Operation(_NoArguments, self._on_request)}
+        self.table = {"reload": Operation(NoArguments, self._on_request)}
         self._locks = {part: asyncio.Lock() for part in parts}
         self._hang_up = hang_up
 
@@ -139,8 +136,8 @@ class Reloader:
                 self._hang_up.clear()
                 tasks.create_task(self._reload_all("SIGHUP"))
 
-    async def _on_request(self, _: _NoArguments, admin: str) -> dict[str, Any]:
-        return {"parts": await self._reload_all(quoted(admin))}
+    async def _on_request(self, _: NoArguments, admin: Session) -> dict[str, Any]:
+        return {"parts": await self._reload_all(quoted(admin.identity))}
 
     async def _reload_all(self, who: str) -> list[Outcome]:
         async def reload(part: Reloadable[Any]) -> Outcome | None:

@@ -4,53 +4,66 @@ import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import asdict, fields
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from ..config.settings import Settings, format_address
+from ..config.lists import write_list
+from ..config.settings import Settings
 from ..core.hub import TICK_S, Hub
 from ..core.quotas import Quotas
 from ..errors import SecureBrokerError
 from ..logs import ThrottledLog, log
-from ..security.identity import ANONYMOUS
 from ..store.interface import Store
 from ..store.sqlite import SqliteStore
-from .channel import LINGER_S, Doorway
-from .control import Desk, LetterOperations, RetainedOperations
-from .listeners import Listener
+from .channel import LINGER_S
+from .control import ClientOperations, Desk, LetterOperations, RetainedOperations
+from .doorway import Doorway
+from .gate import Credentials
+from .listeners import Entrance
 from .mqtt_adapter import MqttAdapter
-from .parts import Line, Rules
+from .parts import AccessRules, Line, Rules
 from .reload import Reloadable, Reloader, log_warnings
+from .safeguards import Safeguards
+
+REMINDER_S = 86400  # how often the log repeats what is wrong with certificates, or is about to be
 
 
 class Service:
-    def __init__(self, settings: Settings, constraints: str | None = None) -> None:
-        """`constraints` is the text to use for that file. Raises ConfigError. Touches neither the store nor a port."""
+    def __init__(self, settings: Settings, constraints: str | None = None, access: str | None = None) -> None:
+        """The texts stand in for their files. Raises ConfigError. Touches neither the store nor a port."""
         self.settings = settings
         self._rules = Rules(settings, constraints)
-        self.listeners = [Listener(listener) for listener in settings.listeners]
-        self._parts: list[Reloadable[Any]] = [self._rules]
-        self._parts += [listener.certificates for listener in self.listeners if listener.certificates]
+        self._access = AccessRules(settings.access, access)
+        self.listeners = [Entrance(listener, settings.base) for listener in settings.listeners]
+        self._gate_parts = [part for listener in self.listeners for part in listener.gate.parts]
+        self._parts: list[Reloadable[Any]] = [self._rules, self._access, *self._gate_parts]
         self._parts += [Line(settings.source)] if settings.source else []
-        limits = settings.limits
-        self._quotas = Quotas(
-            max_dead_letters=limits.max_dead_letters, max_dead_letter_bytes=limits.max_dead_letter_bytes
-        )
+        limits = asdict(settings.limits)
+        self._quotas = Quotas(**{quota.name: limits[quota.name] for quota in fields(Quotas) if quota.name in limits})
 
     @property
     def warnings(self) -> list[str]:
         return self.settings.warnings + [warning for part in reversed(self._parts) for warning in part.report()[1]]
 
+    def _in_force(self) -> Iterator[str]:
+        if self.settings.source:
+            yield f"configuration: {self.settings.source}"
+        yield from filter(None, (part.report()[0] for part in self._gate_parts))
+        yield self._access.report()[0] or "no access rules: every admitted client may use every topic"
+
     def describe(self) -> Iterator[str]:
         """The configuration and the rules as understood, a line each."""
-        settings = self.settings
-        if settings.source:
-            yield f"configuration: {settings.source}"
         yield from map(str, self.listeners)
-        yield f"store: {settings.data}"
-        yield f"limits: {settings.limits}"
-        yield f"administrators: {', '.join(settings.admins)}"
+        yield f"store: {self.settings.data}"
+        yield f"limits: {self.settings.limits}"
+        yield f"administrators: {', '.join(self.settings.admins)}"
+        yield from self._in_force()
+        for grant in self._access.value.grants if self._access.value else ():
+            yield f"  {grant.filter}  (line {grant.line})"
+            yield from (f"    except={skipped}" for skipped in grant.excepts)
+            yield from (f"    {verb}={write_list(names.written)}" for verb, names in grant.names.items())
         yield self._rules.report()[0]
         for block in self._rules.value.blocks:
             yield f"  {block.filter}"
@@ -64,17 +77,18 @@ class Service:
 
         Raises SecureBrokerError if it cannot start, or if the store fails.
         """
-        if self.settings.source:
-            log.info("configuration: %s", self.settings.source)
-        log.info("%s", self._rules.report()[0])
-        log.info("no access rules: every admitted client may use every topic")
-        log_warnings(self.warnings)
         store = SqliteStore(self.settings.data)
         try:
-            hub = Hub(store, await store.open(), self._rules.value, time.time, self._quotas)
-            self._rules.on_change = hub.enforce
+            snapshot = await store.open()
+            safeguards = Safeguards(self._access, self.listeners, snapshot.safeguards)
+            for line in (*self._in_force(), self._rules.report()[0]):
+                log.info("%s", line)
+            log_warnings(self.warnings)
+            hub = Hub(store, snapshot, self._rules.value, time.time, self._quotas, self._access.value)
+            self._rules.on_change, self._access.on_change = hub.enforce, hub.admit
+            safeguards.record(hub.journal)
             log.info("store: %s (durable sessions: %d)", store.path, len(hub.sessions))
-            await self._serve(hub, store, Reloader(self._parts, hang_up), stop, on_ready)
+            await self._serve(hub, store, Reloader(self._parts, hang_up), safeguards, stop, on_ready)
         except BaseExceptionGroup as group:
             raise _sole_failure(group) from None
         finally:
@@ -82,22 +96,31 @@ class Service:
         log.info("stopped")
 
     async def _serve(
-        self, hub: Hub, store: Store, reloader: Reloader, stop: asyncio.Event, on_ready: Callable[[], object]
+        self,
+        hub: Hub,
+        store: Store,
+        reloader: Reloader,
+        safeguards: Safeguards,
+        stop: asyncio.Event,
+        on_ready: Callable[[], object],
     ) -> None:
         limits = self.settings.limits
         faults = ThrottledLog("requests were refused or connections closed")
-        doorway = Doorway(limits.max_connections, partial(MqttAdapter, hub=hub, limits=limits, faults=faults))
+        adapt = partial(MqttAdapter, hub=hub, limits=limits, faults=faults, is_admin=self._is_admin)
+        doorway = Doorway(limits.max_connections, adapt)
+        tables = reloader, LetterOperations(hub, store), RetainedOperations(hub, store), ClientOperations(hub, doorway)
+        desk = Desk(hub, {name: operation for each in tables for name, operation in each.table.items()})
+        hub.dispatcher.on_request = desk.accept
         try:
             for listener in self.listeners:
                 await listener.open(doorway)
-            operations = reloader.table | LetterOperations(hub, store).table | RetainedOperations(hub, store).table
-            desk = Desk(hub, self._admins(), operations)
-            hub.dispatcher.on_request = desk.accept
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(hub.journal.run())
-                chores = [tasks.create_task(chore) for chore in (_tick(hub), desk.run(), reloader.run())]
+                work = _tick(hub, doorway, safeguards), self._remind(doorway), desk.run(), reloader.run()
+                chores = [tasks.create_task(chore) for chore in work]
+                await hub.journal.completed()
                 for listener in self.listeners:
-                    log.info("listening on %s", format_address(listener.host, listener.port))
+                    log.info("listening on %s", listener.address)
                 on_ready()
                 await stop.wait()
                 for chore in chores:
@@ -105,6 +128,7 @@ class Service:
                 self._stop_accepting(doorway)
                 for channel in list(doorway.channels):
                     channel.shut_down()
+                safeguards.record(hub.journal)
                 hub.stop()
             with suppress(TimeoutError):
                 await asyncio.wait_for(doorway.empty.wait(), LINGER_S)
@@ -114,12 +138,19 @@ class Service:
                 channel.abort()
             await doorway.empty.wait()
             faults.flush()
-            doorway.refusals.flush()
+            doorway.close()
 
-    def _admins(self) -> set[str]:
+    def _is_admin(self, shown: Credentials) -> bool:
         first, *others = self.listeners
-        is_local_only = not others and first.is_loopback and not first.settings.tls
-        return {ANONYMOUS} if is_local_only else set(self.settings.admins)
+        if not others and first.is_open_to_this_machine_only:
+            return self._access.value is None
+        return bool(shown.chain) and shown.identity in self.settings.admins
+
+    async def _remind(self, doorway: Doorway) -> None:
+        while True:
+            await asyncio.sleep(REMINDER_S)
+            log_warnings([warning for part in self._gate_parts for warning in part.report()[1]])
+            self.listeners[0].gate.remind([channel.credentials for channel in doorway.channels])
 
     def _stop_accepting(self, doorway: Doorway) -> None:
         doorway.accepting = False
@@ -127,9 +158,11 @@ class Service:
             listener.close()
 
 
-async def _tick(hub: Hub) -> None:
+async def _tick(hub: Hub, doorway: Doorway, safeguards: Safeguards) -> None:
     while True:
         await asyncio.sleep(TICK_S)
+        doorway.review_expired()
+        safeguards.record(hub.journal)
         hub.tick()
 
 

@@ -129,6 +129,7 @@ class Changes(Struct):
     trims: dict[int, int] = field(default_factory=dict)
     """By stream, the position below which nothing is needed any more."""
     letters: LetterChanges | None = None
+    safeguards: dict[str, bool | None] = field(default_factory=dict)
 
 
 class SavedSession(Struct):
@@ -154,6 +155,7 @@ class Snapshot(Struct):
     wills: dict[int, WillRow]
     retained: list[Envelope]
     last_message_id: int
+    safeguards: set[str]
 
 
 class Store(Protocol):

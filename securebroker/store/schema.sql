@@ -130,3 +130,8 @@ CREATE TRIGGER dead_letter_counts_out AFTER DELETE ON dead_letter
 BEGIN
     UPDATE dead_letter_total SET count = count - 1, bytes = bytes - old.size WHERE kind = old.kind;
 END;
+
+-- What the broker has run with, and does not start without unless it is told to: 'access' and 'crl'.
+CREATE TABLE safeguard (
+    name TEXT PRIMARY KEY
+) WITHOUT ROWID;

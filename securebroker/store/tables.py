@@ -45,6 +45,7 @@ def write(db: Connection, changes: Changes) -> None:
     _apply(db, "receipt", "session packet_id", changes.receipts, lambda _: ())
     _apply(db, "will", "session", changes.wills, lambda will: (will.delay_s, _pack(will.message)))
     _apply(db, "retained", "topic", changes.retained, lambda message: (_pack(message),))
+    _apply(db, "safeguard", "name", changes.safeguards, lambda _: ())
     if changes.letters:
         letters.write(db, changes.letters)
     for table in ("subscription", "cursor", "flight", "receipt"):
@@ -117,7 +118,8 @@ def read_snapshot(db: Connection) -> Snapshot:
     }
     retained = [_unpack_message(message) for (message,) in db.execute("SELECT message FROM retained")]
     last_id = max([last_id, *(message.id for message in retained)])
-    return Snapshot(_read_sessions(db), streams, wills, retained, last_id)
+    safeguards = {name for (name,) in db.execute("SELECT name FROM safeguard")}
+    return Snapshot(_read_sessions(db), streams, wills, retained, last_id, safeguards)
 
 
 def _read_sessions(db: Connection) -> dict[int, SavedSession]:

@@ -122,7 +122,7 @@ class Raw:
 
     def vanish(self):
         """Goes without a DISCONNECT, and returns when the broker has noticed."""
-        self.sock.shutdown(socket.SHUT_WR)
+        socket.socket.shutdown(self.sock, socket.SHUT_WR)  # beneath any TLS
         self._wait_for_hang_up()
 
     def _wait_for_hang_up(self):

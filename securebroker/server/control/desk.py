@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
@@ -10,6 +10,7 @@ import msgspec
 from ...core.dispatcher import ACCEPTED
 from ...core.hub import Hub
 from ...core.routes import Verdict
+from ...core.session import Session
 from ...errors import ConfigError, StoreError, did_you_mean
 from ...logs import log, printable, quoted
 from ...message import Envelope
@@ -23,37 +24,57 @@ MAX_REQUEST_BYTES = 256 * 1024  # a larger one is refused
 _PREFIX = "$CONTROL/"
 
 
+class NoArguments(msgspec.Struct, forbid_unknown_fields=True):
+    pass
+
+
 class Operation(NamedTuple):
     arguments: type[msgspec.Struct]
-    run: Callable[[Any, str], Awaitable[dict[str, Any]]]
-    """Takes the arguments and the administrator's identity. ConfigError becomes the response's `error`."""
+    run: Callable[[Any, Session], Awaitable[dict[str, Any]]]
+    """Takes the arguments and who asks. ConfigError becomes the response's `error`."""
+    is_public: bool = False
+    """Any client may ask."""
+
+
+class _Job(NamedTuple):
+    request: Envelope
+    asker: Session
+    connection: object
 
 
 class Desk:
-    def __init__(self, hub: Hub, admins: Collection[str], operations: Mapping[str, Operation]) -> None:
+    def __init__(self, hub: Hub, operations: Mapping[str, Operation]) -> None:
         self._hub = hub
-        self._admins = admins
         self._operations = operations
-        self._waiting: asyncio.Queue[Envelope] = asyncio.Queue(MAX_WAITING)
+        # Anybody can fill the public line, so administrators have their own.
+        self._lines: dict[bool, asyncio.Queue[_Job]] = {public: asyncio.Queue(MAX_WAITING) for public in (False, True)}
 
     def accept(self, request: Envelope) -> Verdict:
-        if request.sender not in self._admins:
-            advice = "use the certificate of 'admin', or of an identity that the broker names with --admin"
+        asker = self._hub.sessions.find(request.sender, request.client_id)
+        operation = self._operations.get(request.topic.removeprefix(_PREFIX))
+        is_public = operation is not None and operation.is_public
+        if asker is None or not (is_public or asker.may_administer):
+            advice = "that takes the certificate of 'admin', or of an identity that the broker names with --admin"
             if request.sender == ANONYMOUS:
-                advice = "without a certificate, that takes a broker whose only listener is a loopback TCPListener"
+                advice = "with no certificate, that takes a lone loopback TCPListener with no access file or passwords"
             return Verdict(Reason.NOT_AUTHORIZED, f"{quoted(request.sender)} may not administer; {advice}")
         if len(request.payload) > MAX_REQUEST_BYTES:
             return Verdict(Reason.PAYLOAD_FORMAT_INVALID, f"a request can be {MAX_REQUEST_BYTES} bytes long")
-        if self._waiting.full():
+        if self._lines[is_public].full():
             return Verdict(Reason.QUOTA_EXCEEDED, f"{MAX_WAITING} requests are waiting; try again later")
-        self._waiting.put_nowait(request)
+        self._lines[is_public].put_nowait(_Job(request, asker, asker.outbox.outlet))
         return ACCEPTED
 
     async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for line in self._lines.values():
+                tasks.create_task(self._serve(line))
+
+    async def _serve(self, line: "asyncio.Queue[_Job]") -> None:
         while True:
-            request = await self._waiting.get()
+            request, asker, connection = await line.get()
             try:
-                response = {"ok": True, **await self._perform(request)}
+                response = {"ok": True, **await self._perform(request, asker)}
             except ConfigError as error:
                 response = {"ok": False, "error": str(error)}
             except StoreError:
@@ -62,10 +83,11 @@ class Desk:
                 log.exception("the request %s failed", quoted(request.topic))
                 response = {"ok": False, "error": f"an internal error: {bug!r}"}
             await self._hub.journal.completed()  # what the response reports is on disk by then
-            # Unlike msgspec, json can write a file's name that is not Unicode.
-            self._respond(request, json.dumps(response, default=msgspec.to_builtins).encode())
+            if asker.outbox.outlet is connection:  # one that took the session over may have shown less
+                # Unlike msgspec, json can write a file's name that is not Unicode.
+                self._respond(request, asker, json.dumps(response, default=msgspec.to_builtins).encode())
 
-    async def _perform(self, request: Envelope) -> dict[str, Any]:
+    async def _perform(self, request: Envelope, asker: Session) -> dict[str, Any]:
         name = request.topic.removeprefix(_PREFIX)
         if (operation := self._operations.get(name)) is None:
             raise ConfigError(f"unknown request {quoted(name)}; {did_you_mean(name[:200], self._operations)}")
@@ -73,13 +95,12 @@ class Desk:
             arguments = msgspec.json.decode(request.payload or b"{}", type=operation.arguments)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ConfigError(f"bad arguments for {quoted(name)}: {printable(str(error))}") from None
-        return await operation.run(arguments, request.sender)
+        return await operation.run(arguments, asker)
 
-    def _respond(self, request: Envelope, payload: bytes) -> None:
+    def _respond(self, request: Envelope, asker: Session, payload: bytes) -> None:
         """To the requester alone, whoever else subscribes to the topic: a response can hold anybody's messages."""
         asked = decode_forwarded(request.properties)
         properties = Properties(content_type="application/json", correlation_data=asked.correlation_data)
         topic = asked.response_topic or f"{request.topic[:1000]}/response"
         response = Envelope(topic, payload, 0, False, "", "", self._hub.clock(), encode_forwarded(properties))
-        if session := self._hub.sessions.find(request.sender, request.client_id):
-            session.whisper(response)
+        asker.whisper(response)

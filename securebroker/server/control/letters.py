@@ -6,6 +6,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, structs
 
 from ...core.hub import Hub
+from ...core.session import Session
 from ...errors import ConfigError
 from ...logs import log, quoted
 from ...mqtt.properties import decode_forwarded
@@ -71,16 +72,16 @@ class LetterOperations:
         place = {"reached": page.letters[-1].id if page.letters else None, "newest": page.newest, "totals": page.totals}
         return [letter for letter in page.letters if selection.takes(letter, now)], place
 
-    async def _list(self, selection: Selection, _: str) -> dict[str, Any]:
+    async def _list(self, selection: Selection, _: Session) -> dict[str, Any]:
         letters, place = await self._select(selection)
         return {"letters": [_record(letter) for letter in letters], **place}
 
-    async def _purge(self, selection: Selection, admin: str) -> dict[str, Any]:
+    async def _purge(self, selection: Selection, admin: Session) -> dict[str, Any]:
         letters, place = await self._select(selection)
         self._remove([letter.id for letter in letters], admin, "purged")
         return {"purged": len(letters), **place}
 
-    async def _replay(self, replay: Replay, admin: str) -> dict[str, Any]:
+    async def _replay(self, replay: Replay, admin: Session) -> dict[str, Any]:
         """A letter goes in the transaction that stores its message, so a crash neither loses nor repeats it."""
         letters, place = await self._select(replay)
         replayed, kept, deadline = [], [], time.monotonic() + REPLAY_TURN_S
@@ -112,10 +113,10 @@ class LetterOperations:
         [verdict] = dispatcher.publish([message], is_replay=True)
         return verdict.reason if is_failure(verdict.code) else None
 
-    def _remove(self, ids: list[int], admin: str, verb: str) -> None:
+    def _remove(self, ids: list[int], admin: Session, verb: str) -> None:
         if ids:
             self._hub.dead_letters.remove(ids)
-            log.info("%s %s dead letters: %d", quoted(admin), verb, len(ids))
+            log.info("%s %s dead letters: %d", quoted(admin.identity), verb, len(ids))
 
 
 def _obstacle(letter: Letter, now: float) -> str | None:

@@ -5,6 +5,7 @@ from typing import Any
 from msgspec import Struct
 
 from ...core.hub import Hub
+from ...core.session import Session
 from ...records import record_of
 from ...store.interface import Store
 from .desk import Operation
@@ -20,7 +21,7 @@ class RetainedOperations:
         self._store = store
         self.table = {"retained/list": Operation(Page, self._list)}
 
-    async def _list(self, page: Page, _: str) -> dict[str, Any]:
+    async def _list(self, page: Page, _: Session) -> dict[str, Any]:
         self._hub.journal.checkpoint()
         await self._hub.journal.completed()
         found, now = await self._store.read_retained(page.after), self._hub.clock()

@@ -1,0 +1,76 @@
+"""Commands for passwords, and for finding out why a client cannot connect."""
+
+import getpass
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import ConfigError, SecureBrokerError
+from ..logs import quoted
+from .options import AsJson, Connection, with_groups
+from .output import say, say_json
+
+app = typer.Typer()
+
+
+@app.command("passwd")
+def passwd(
+    file: Annotated[Path, typer.Argument(metavar="FILE")],
+    name: Annotated[str, typer.Argument(metavar="NAME")],
+    delete: Annotated[bool, typer.Option("--delete", help="Remove the name.")] = False,
+) -> None:
+    """Set a password in a file for --passwords. It is asked for, or read from the first line of standard input.
+
+    \b
+      securebroker passwd users.txt pump-7
+    """
+    from ..security.passwords import check_name, set_password
+
+    if delete:
+        if not set_password(file, name, None):
+            raise SecureBrokerError(f"{file.absolute()} has no {quoted(name)}")
+        say(f"Removed {quoted(name)} from {file}")
+    else:
+        check_name(name)
+        say(f"{'Changed' if set_password(file, name, _new_password()) else 'Added'} {quoted(name)} in {file}")
+
+
+def _new_password() -> bytes:
+    if sys.stdin is None or not sys.stdin.isatty():
+        password = (
+            sys.stdin.buffer.readline(0x10000).rstrip(b"\r\n").removeprefix(b"\xef\xbb\xbf") if sys.stdin else b""
+        )
+    elif (password := os.fsencode(getpass.getpass("Password: "))) != os.fsencode(getpass.getpass("Again: ")):
+        raise ConfigError("the two passwords differ; nothing was changed")
+    if not 0 < len(password) <= 0xFFFF:
+        raise ConfigError("a password must have 1 to 65535 bytes; type it, or pipe it in")
+    return password
+
+
+@app.command("doctor")
+@with_groups
+def doctor(
+    topic: Annotated[str | None, typer.Argument(metavar="[TOPIC]", help="Also ask what it may do there.")] = None,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Check a client's files and its way to the broker, step by step. Exits 1 if a step fails.
+
+    \b
+      securebroker doctor --as pump-7 devices/pump-7/status
+      securebroker doctor --url mqtts://mqtt.example.com --ca ca.pem --cert pump-7.pem
+    """
+    from ..client.doctor import diagnose
+
+    has_failed = False
+    for step in diagnose(connection.route(), topic):
+        has_failed |= step.outcome == "failed"
+        if as_json:
+            say_json(step._asdict())
+        else:
+            say(f"{step.outcome:<9}{step.step:<9}{step.detail}")
+    raise typer.Exit(has_failed)

@@ -1,0 +1,126 @@
+"""The switches of the configuration line, and how each value is read."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from ..logs import quoted
+from .settings import PROTOCOLS
+from .units import parse_count, parse_duration, parse_size
+
+
+def _port(text: str) -> int:
+    if (port := parse_count(text)) > 65535:
+        raise ValueError(f"{port} is not a port; write 1 to 65535, or 0 for any free one")
+    return port
+
+
+def _host(text: str) -> str:
+    return text.removeprefix("[").removesuffix("]")
+
+
+def _folder(text: str) -> Path:
+    if "://" in text:  # not echoed, as a URL may hold a password
+        raise ValueError("this is a URL; write the path of a folder")
+    return Path(text)
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(name for name in re.split(r"[\s,:]+", text) if name)
+
+
+def _protocols(text: str) -> tuple[str, ...]:
+    given = {name.lower().replace("v", "") for name in _names(text)}
+    chosen = tuple(name for name in PROTOCOLS if name.lower().replace("v", "") in given)
+    if not given or len(chosen) < len(given):
+        raise ValueError(
+            f"{quoted(text)} is unknown, or too old to be safe; write TLSv1.2, TLSv1.3 or both with a comma"
+        )
+    return chosen
+
+
+def _admin(text: str) -> str:
+    if text == "anonymous":
+        raise ValueError("an administrator needs a certificate, unless the only listener is a loopback TCPListener")
+    return text
+
+
+def _limit(parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    def parse_limit(text: str) -> int | None:
+        if text.lower() == "unlimited":
+            return None
+        if (value := parse(text)) == 0:
+            raise ValueError("a limit of 0 allows nothing; for no limit, write unlimited")
+        return value
+
+    return parse_limit
+
+
+class Switch(NamedTuple):
+    names: tuple[str, ...]
+    scope: Literal["listener", "tls", "own", "broker", "limits"]
+    field: str
+    parse: Callable[[str], object]
+    help: str
+    repeats: bool = False
+
+
+SWITCHES = (
+    Switch(("-p", "--port"), "listener", "port", _port, "Port; 0 takes a free one (5434)"),
+    Switch(("--host",), "listener", "host", _host, "Address to bind (TCP: loopback, SSL: all)"),
+    Switch(("-k", "--keystore"), "tls", "keystore", Path, "Broker's certificate (.keystore, certs/broker.pem)"),
+    Switch(("--key",), "tls", "key", Path, "Its key (inside it, or the .key beside it)"),
+    Switch(("-t", "--truststore"), "tls", "truststore", Path, "CAs or pinned clients (.keystore, certs/ca.pem)"),
+    Switch(("-kp", "--keyPass"), "tls", "key_pass", str, "Their password, env:NAME or file:PATH"),
+    Switch(("-pr", "--protocol"), "tls", "protocols", _protocols, "TLSv1.2, TLSv1.3 or both (both)"),
+    Switch(("-c", "--cipher"), "tls", "ciphers", _names, "Suites for TLS 1.2 (forward-secret AEAD)"),
+    Switch(("--crl",), "tls", "crl", str, "Revocation list, or none (crl.pem beside -t)"),
+    Switch(("--passwords",), "listener", "passwords", Path, "File of logins for clients with no certificate"),
+    Switch(("--access",), "broker", "access", str, "Who may use which topics, or none (access.ini)"),
+    Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
+    Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
+    Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
+    Switch(("--max-message",), "limits", "max_message_bytes", _limit(parse_size), "Largest packet (4MiB)"),
+    Switch(("--max-connections",), "limits", "max_connections", _limit(parse_count), "Open at once (20000)"),
+    Switch(
+        ("--max-session-expiry",),
+        "limits",
+        "max_session_expiry_s",
+        _limit(parse_duration),
+        "Longest that a client may stay away (30d)",
+    ),
+    Switch(
+        ("--max-keepalive",),
+        "limits",
+        "max_keepalive_s",
+        _limit(parse_duration),
+        "Longest keep-alive (unlimited)",
+    ),
+    Switch(
+        ("--max-dead-letters",), "limits", "max_dead_letters", _limit(parse_count), "Refused messages kept (100000)"
+    ),
+    Switch(("--max-dead-letter-bytes",), "limits", "max_dead_letter_bytes", _limit(parse_size), "Their size (64MiB)"),
+    Switch(
+        ("--max-identity-sessions",),
+        "limits",
+        "max_sessions_per_identity",
+        _limit(parse_count),
+        "Of one identity (50000)",
+    ),
+    Switch(
+        ("--max-identity-subscriptions",),
+        "limits",
+        "max_subscriptions_per_identity",
+        _limit(parse_count),
+        "Of one identity (200000)",
+    ),
+    Switch(
+        ("--max-identity-retained",),
+        "limits",
+        "max_retained_bytes_per_identity",
+        _limit(parse_size),
+        "Of one identity (128MiB)",
+    ),
+)
+BY_NAME = {name: switch for switch in SWITCHES for name in switch.names}

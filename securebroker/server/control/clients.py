@@ -1,0 +1,41 @@
+"""Requests about clients: what the asker may do, and who was turned away."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from ...core.hub import Hub
+from ...core.session import Session
+from ...errors import ConfigError
+from ...logs import quoted
+from ...topics import filter_problem, has_wildcards
+from ..doorway import Doorway
+from .desk import NoArguments, Operation
+
+
+class Question(Struct, forbid_unknown_fields=True):
+    topic: str | None = None
+
+
+class ClientOperations:
+    def __init__(self, hub: Hub, doorway: Doorway) -> None:
+        self._dispatcher = hub.dispatcher
+        self._doorway = doorway
+        self.table = {
+            "access/check": Operation(Question, self._check, is_public=True),
+            "connections/refused": Operation(NoArguments, self._refused),
+        }
+
+    async def _check(self, question: Question, asker: Session) -> dict[str, Any]:
+        answer: dict[str, Any] = {"identity": asker.identity, "admin": asker.may_administer}
+        if (topic := question.topic) is None:
+            return answer
+        if problem := filter_problem(topic):
+            raise ConfigError(f"{quoted(topic)} is not a topic or a filter: {problem}")
+        refusals = {"subscribe": asker.refusal_of(topic)}
+        if not has_wildcards(topic):
+            refusals["publish"] = self._dispatcher.bar_for(asker.identity, topic)
+        return answer | {verb: {"allowed": not no, "reason": no and no.reason} for verb, no in refusals.items()}
+
+    async def _refused(self, _: NoArguments, __: Session) -> dict[str, Any]:
+        return {"counts": dict(self._doorway.refusals)}

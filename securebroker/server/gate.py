@@ -1,0 +1,129 @@
+"""Who gets in through one listener, and who may stay."""
+
+import ssl
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from ..config.settings import ListenerSettings, TlsFiles
+from ..errors import ConfigError
+from ..logs import ThrottledLog, log, quoted
+from ..security.certificates import WARN_AHEAD_S, date_trouble, identity_of, show_time
+from ..security.contexts import server_context
+from ..security.identity import ANONYMOUS
+from ..security.keystores import parse
+from ..security.trust import Chain, Objection, issuer_link, judge, link_of
+from .parts import OwnCertificate, Passwords, Revocations, Trusted
+from .reload import Reloadable
+
+MAX_RESUMABLE = 25_000  # chains kept for TLS 1.2 sessions, of which OpenSSL keeps 20,480; the oldest are forgotten
+MAX_WARNED = 10_000  # certificates whose expiry the log has named today; further ones are named again
+
+
+@dataclass(slots=True)
+class Credentials:
+    """What a client has shown."""
+
+    identity: str = ANONYMOUS
+    chain: Chain = ()
+    password_hash: str | None = None
+    objection: Objection | None = None
+    """Why it may not come in. It is told so when it says CONNECT, as the handshake is over."""
+
+
+class Gate:
+    def __init__(self, settings: ListenerSettings) -> None:
+        """Raises ConfigError."""
+        self.passwords = Passwords(settings.passwords) if settings.passwords else None
+        self.parts: list[Reloadable[Any]] = [self.passwords] if self.passwords else []
+        self.context: ssl.SSLContext | None = None
+        self.revocations: Revocations | None = None
+        self.on_change: Callable[[], None] = lambda: None
+        self.expiries = ThrottledLog("certificates of clients are about to expire")
+        self._warned: set[bytes] = set()
+        self._resumable: OrderedDict[bytes, Chain] = OrderedDict()
+        if settings.tls:
+            self._load_tls(settings.tls)
+        for part in self.parts:
+            part.on_change = self._changed
+
+    def _load_tls(self, files: TlsFiles) -> None:
+        self._files = files
+        self._own = OwnCertificate(files)
+        self._trusted = Trusted(files, self._own)
+        self.revocations = Revocations(files.crl, self._trusted)
+        self.parts[:0] = [self._own, self._trusted, self.revocations]
+        self.context = self._make_context()
+
+    def _make_context(self) -> ssl.SSLContext:
+        pair = self._own.value
+        trusted = [certificate.public_bytes(Encoding.DER) for certificate in self._trusted.value.certificates]
+        ciphers = self._own.ciphers(pair)[0]
+        return server_context(pair, trusted, self._files.protocols, ciphers, needs_certificate=not self.passwords)
+
+    async def _changed(self, _: object) -> Sequence[str]:
+        self.on_change()
+        try:
+            if self.context:
+                self.context = self._make_context()  # which also ends every session that could be resumed
+        except (ConfigError, OSError) as error:
+            return [f"new connections are still served as before ({error}); reload again"]
+        return ()
+
+    def examine(self, leaf: bytes | None, issuers: list[bytes] | None, *, is_resumable: bool) -> Credentials:
+        """Of a client whose handshake has succeeded. `issuers` is None if it resumed a session."""
+        if leaf is None:
+            return Credentials()
+        try:
+            certificate = parse(leaf, Path("the handshake"))
+            link = link_of(certificate)
+            chain = (
+                self._resumable.get(link.fingerprint, (link,))
+                if issuers is None
+                else (link, *map(issuer_link, issuers))
+            )
+        except ValueError:
+            return Credentials(objection=Objection("bad certificate", "its certificate is malformed"))
+        if is_resumable:
+            self._resumable[link.fingerprint] = chain
+            self._resumable.move_to_end(link.fingerprint)
+            if len(self._resumable) > MAX_RESUMABLE:
+                self._resumable.popitem(last=False)
+        if (identity := identity_of(certificate)) is None:
+            cause = "its certificate gives no identity; it needs a CN or SAN other than 'anonymous'"
+            return Credentials(objection=Objection("bad certificate", cause))
+        credentials = Credentials(identity, chain)
+        credentials.objection = self.objection_to(credentials)
+        trouble = None if credentials.objection else date_trouble(certificate, time.time())
+        if trouble and link.fingerprint not in self._warned and self.expiries.admits():
+            self._warn(identity, link.fingerprint, trouble)
+        return credentials
+
+    def objection_to(self, credentials: Credentials) -> Objection | None:
+        """As of now."""
+        name = quoted(credentials.identity)
+        if credentials.password_hash and self.passwords:
+            if self.passwords.value.get(credentials.identity) != credentials.password_hash:
+                return Objection("login", f"the password of {name} has been changed or removed")
+        elif credentials.chain and self.revocations:
+            found = judge(credentials.chain, self._trusted.value, self.revocations.value, time.time())
+            return found and Objection(found.kind, f"the certificate of {name} {found.cause}")
+        return None
+
+    def remind(self, connected: Sequence[Credentials]) -> None:
+        """Daily: a client may stay connected from long before its certificate's end."""
+        self._warned.clear()
+        for each in connected:
+            left_s = each.chain[0].expires - time.time() if each.chain else WARN_AHEAD_S
+            if left_s < WARN_AHEAD_S and each.chain[0].fingerprint not in self._warned and self.expiries.admits():
+                self._warn(each.identity, each.chain[0].fingerprint, f"expires on {show_time(each.chain[0].expires)}")
+
+    def _warn(self, identity: str, fingerprint: bytes, trouble: str) -> None:
+        if len(self._warned) < MAX_WARNED:
+            self._warned.add(fingerprint)
+        log.warning("the certificate of %s %s", quoted(identity), trouble)

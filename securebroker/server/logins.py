@@ -1,0 +1,76 @@
+"""Checks passwords off the event loop, slows those who keep failing, and lets no address hold up the others."""
+
+import asyncio
+import hmac
+import secrets
+from collections import Counter, OrderedDict
+from concurrent.futures import ThreadPoolExecutor
+from weakref import WeakValueDictionary
+
+from ..errors import Rejected
+from ..mqtt.reasons import Reason
+from ..security.passwords import verify
+
+FREE_FAILURES = 3  # for one name from one address; each further one doubles the wait before the next try
+FIRST_DELAY_S, MAX_DELAY_S = 0.5, 8.0
+MAX_REMEMBERED = 50_000  # of failures, and of logins that need no hashing again; the oldest are forgotten
+MAX_WAITING, MAX_WAITING_PER_ADDRESS = 5000, 1000  # further logins are refused as busy
+
+_WRONG = "the name or the password is wrong"
+
+
+class Logins:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "securebroker-logins")  # one, so that hashing takes at most a core
+        self._locks: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+        self._waiting: Counter[str] = Counter()
+        self._failures: OrderedDict[bytes, tuple[int, float]] = OrderedDict()
+        self._proven: OrderedDict[bytes, None] = OrderedDict()
+        self._pepper = secrets.token_bytes()
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False, cancel_futures=True)
+
+    async def check(self, hashes: dict[str, str], address: str, name: str | None, password: bytes | None) -> str:
+        """Returns the hash that the password matches. Raises Rejected."""
+        if not name or password is None:
+            raise Rejected("this listener needs a user name and a password", Reason.NOT_AUTHORIZED)
+        if self._waiting[address] >= MAX_WAITING_PER_ADDRESS or self._waiting.total() >= MAX_WAITING:
+            raise Rejected("too many logins are waiting; try again later", Reason.SERVER_BUSY)
+        self._waiting[address] += 1
+        try:
+            async with self._lock(key := self._digest(f"{address} {name}".encode())):
+                return await self._try(hashes, key, address, name, password)
+        finally:
+            self._waiting[address] -= 1
+            if not self._waiting[address]:
+                del self._waiting[address]
+
+    async def _try(self, hashes: dict[str, str], key: bytes, address: str, name: str, password: bytes) -> str:
+        loop = asyncio.get_running_loop()
+        count, not_before = self._failures.get(key, (0, 0))
+        await asyncio.sleep(not_before - loop.time())
+        # An unknown name takes as long as a known one, so that the time does not give names away.
+        hashed = hashes.get(name) or next(iter(hashes.values()), "")
+        proof = self._digest(hashed.encode() + b"\0" + password)
+        if not (matches := name in hashes and proof in self._proven):
+            async with self._lock(address):
+                matches = await loop.run_in_executor(self._thread, verify, password, hashed) and name in hashes
+        self._failures.pop(key, None)
+        if matches:
+            self._proven[proof] = None
+        else:
+            delay_s = min(FIRST_DELAY_S * 2 ** min(count + 1 - FREE_FAILURES, 10), MAX_DELAY_S)
+            self._failures[key] = count + 1, loop.time() + (delay_s if count + 1 >= FREE_FAILURES else 0)
+        for table in (self._proven, self._failures):
+            if len(table) > MAX_REMEMBERED:
+                table.popitem(last=False)
+        if not matches:
+            raise Rejected(_WRONG, Reason.BAD_USER_NAME_OR_PASSWORD)
+        return hashed
+
+    def _lock(self, key: object) -> asyncio.Lock:
+        return self._locks.setdefault(key, asyncio.Lock())
+
+    def _digest(self, data: bytes) -> bytes:
+        return hmac.digest(self._pepper, data, "sha256")

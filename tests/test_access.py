@@ -1,0 +1,302 @@
+"""access.ini."""
+
+import re
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.pki import LOCAL, authority
+from support.waiting import wait_until
+
+from securebroker import ConfigError
+from securebroker.mqtt import packets as mqtt
+from securebroker.mqtt.packets import V5
+from securebroker.security.access import Access
+from securebroker.topics import covers
+
+FILE = Path("access.ini")
+OWNER = "[#] {\npublish=owner\nsubscribe=owner, other\n}\n"
+GUEST = "a/# {\npublish=guest\nsubscribe=guest\n}\n"
+
+
+class World:
+    """A broker on which `guest` may use a/# alone, and `owner` everything."""
+
+    def __init__(self, start, dial, caplog, version):
+        self._root, self._dial, self._caplog, self.version = authority("Root"), dial, caplog, version
+        Path("ca.pem").write_bytes(self._root.pem)
+        FILE.write_text(OWNER + GUEST)
+        self.broker = start(
+            line=f"SSLListener -p 0 --host 127.0.0.1 -t ca.pem -k {self._root.issue('b', LOCAL).save()}"
+        )
+        self.owner = self.client("owner", V5)
+
+    def client(self, name="guest", version=None, **options):
+        return self._dial(self.broker, version or self.version, tls=self._root.issue(name).context()).connect(
+            "c", **options
+        )
+
+    def grant(self, text):
+        before = self._caplog.text.count("reloaded access")
+        FILE.write_text(OWNER + text)
+        wait_until(lambda: self._caplog.text.count("reloaded access") > before)
+
+
+@pytest.fixture
+def world(start, dial, caplog, quick_reloads, version):
+    return World(start, dial, caplog, version)
+
+
+def test_refusal_is_told_where_the_protocol_can_and_always_recorded(world, caplog):
+    guest, is_v5 = world.client(), world.version == V5
+    assert [guest.subscribe(name).codes for name in ("b/#", "a/#")] == [[0x87 if is_v5 else 0x80], [1]]
+    assert guest.publish("b/1").code == (0x87 if is_v5 else 0)
+    guest.publish("b/1", qos=0)
+    guest.assert_quiet()
+    assert caplog.text.count("the access rules do not let 'guest' publish to 'b/1'") == 2
+    admin = world.client("admin", V5)
+    admin.subscribe("$CONTROL/#")
+    admin.publish("$CONTROL/dead-letters/list", b"")
+    assert b'"count": 2' in admin.receive().payload
+
+
+def will_whose_grant_is_withdrawn(world):
+    world.grant(GUEST + "b/# { publish=guest }")
+    guest = world.client(will=mqtt.Will("b/1", b"x", 1))
+    world.grant(GUEST)
+    guest.vanish()
+
+
+def alias_moved_to_another_topic(world):
+    guest = world.client(version=V5)
+    for topic in ("a/1", "b/1", ""):
+        guest.publish(topic, topic_alias=1)
+
+
+def replay_by_an_administrator(world):
+    world.client().publish("b/1")
+    admin = world.client("admin", V5)
+    admin.subscribe("$CONTROL/#")
+    admin.publish("$CONTROL/dead-letters/replay", b"")
+    admin.receive()
+
+
+def burst_after_a_granted_message(world):
+    guest = world.client()
+    guest.send(mqtt.Publish("a/1", b"x"), *[mqtt.Publish("b/1", b"x")] * 20)
+    guest.assert_quiet()
+
+
+WRITES = {
+    **{
+        f"publish at QoS {qos}": lambda w, qos=qos: (g := w.client(), g.publish("b/1", qos=qos), g.assert_quiet())
+        for qos in (0, 1, 2)
+    },
+    "retained publish": lambda w: w.client().publish("b/1", retain=True),
+    "clearing": lambda w: w.client().publish("b/1", b"", retain=True),
+    "will": lambda w: w.client(will=mqtt.Will("b/1", b"x", 1, retain=True)).vanish(),
+    "administrator with no grant": lambda w: w.client("admin").publish("b/1"),
+    "response topic of a request": lambda w: w.client(version=V5).publish(
+        "$CONTROL/access/check", b"", response_topic="b/1"
+    ),
+    **{
+        way.__name__: way
+        for way in (
+            will_whose_grant_is_withdrawn,
+            alias_moved_to_another_topic,
+            replay_by_an_administrator,
+            burst_after_a_granted_message,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("way", WRITES)
+def test_no_way_to_write_without_a_grant(world, way):
+    world.owner.publish("b/1", b"kept", retain=True)
+    world.owner.subscribe("b/#", retain_handling=2)
+    WRITES[way](world)
+    world.owner.assert_quiet()
+    world.owner.subscribe("b/1")
+    assert world.owner.payloads(1) == [b"kept"]
+
+
+def subscribing(topic_filter, qos=1):
+    def way(world):
+        (guest := world.client()).subscribe(topic_filter, qos)
+        return guest
+
+    return way
+
+
+def subscription_whose_grant_is_withdrawn(world):
+    world.grant(GUEST + "b/# { subscribe=guest }")
+    (guest := world.client()).subscribe("b/2", 0)
+    world.owner.publish("b/2", qos=0)
+    guest.receive()
+    world.grant(GUEST)
+    return guest
+
+
+def backlog_and_unacknowledged_delivery(world):
+    world.grant(GUEST + "b/# { subscribe=guest }")
+    (guest := world.client(durable=True)).subscribe("b/2")
+    world.owner.publish("b/2")
+    guest.expect(mqtt.Publish)
+    guest.vanish()
+    world.owner.publish("b/2")
+    world.grant(GUEST)
+    return world.client(durable=True)
+
+
+def session_of_another_identity(world):
+    (other := world.client("other", durable=True)).subscribe("b/2")
+    other.vanish()
+    world.owner.publish("b/2")
+    return world.client(durable=True)
+
+
+def asking(name):
+    def way(world):
+        (guest := world.client()).subscribe("$CONTROL/response")
+        guest.subscribe(f"$CONTROL/{name}/response")
+        guest.publish(
+            f"$CONTROL/{name}", b"", **({"response_topic": "$CONTROL/response"} if world.version == V5 else {})
+        )
+        return guest
+
+    return way
+
+
+READS = {
+    **{name: subscribing(name) for name in ("b/1", "b/#", "#", "+/+", "$share/g/b/#", "$SYS/#", "$CONTROL/#")},
+    "# at QoS 0": subscribing("#", 0),
+    **{name: asking(name) for name in ("retained/list", "dead-letters/list")},
+    **{
+        way.__name__: way
+        for way in (
+            subscription_whose_grant_is_withdrawn,
+            backlog_and_unacknowledged_delivery,
+            session_of_another_identity,
+        )
+    },
+}
+
+
+@pytest.mark.parametrize("way", READS)
+def test_no_way_to_read_without_a_grant(world, way):
+    world.owner.publish("b/1", b"secret", retain=True)
+    guest = READS[way](world)
+    guest.subscribe("a/1")
+    for qos in (0, 1, 2):
+        world.owner.publish("b/2", b"secret", qos)
+    world.owner.publish("a/1", b"granted")
+    assert guest.payloads(1) == [b"granted"]
+    guest.assert_quiet()
+
+
+def test_backlog_that_loses_its_grant_is_counted(world, caplog):
+    backlog_and_unacknowledged_delivery(world).assert_quiet()
+    world.broker.stop()
+    assert "dropped 2 (2 not allowed)" in caplog.text
+
+
+def test_access_file_ends_the_administration_of_anonymous(start, connect, quick_reloads):
+    client = connect(start())
+    assert client.subscribe("$SYS/#").codes == [1]
+    FILE.write_text("[#] { publish=* }")
+    wait_until(lambda: client.publish("$CONTROL/retained/list", b"").code == 0x87)
+
+
+EXAMPLE = Access(
+    """
+    devices/{id}/# { publish=* }
+    devices/# {
+        except=devices/+/secret, devices/{id}/echo
+        SUBSCRIBE=dashboard, worker-*
+        manage=ops
+    }
+    {id}/mirror/{id} { subscribe=* }
+    [#] { subscribe="a?[b]*" }
+    """,
+    "access.ini",
+)
+
+
+@pytest.mark.parametrize(
+    ("identity", "verb", "allowed", "refused"),
+    [
+        ("pump", "publish", "devices/pump devices/pump/a/b", "devices/pump2 devices/other/pump other"),
+        ("pump/a", "publish", "", "devices/pump/a devices/pump/a/b"),
+        ("+", "subscribe", "", "+/mirror/+ a/mirror/a"),
+        ("#", "subscribe", "", "# a/mirror/a"),
+        ("pump", "subscribe", "pump/mirror/pump +/mirror/+ #", "pump/mirror/a a/mirror/pump devices/+"),
+        (
+            "worker-1",
+            "subscribe",
+            "devices/a/echo devices/+/b",
+            "devices/a/secret devices/+/secret devices/worker-1/echo",
+        ),
+        ("a-worker-1", "subscribe", "", "devices/a"),
+        ("ops", "manage", "devices/a", "other"),
+        ("ops", "publish", "", "devices/a"),
+        ("a?[b]\nc", "subscribe", "anything", "$own $own/#"),
+        ("axb", "subscribe", "", "anything"),
+    ],
+)
+def test_only_what_a_block_grants_is_allowed(identity, verb, allowed, refused):
+    def may(topic):
+        return (
+            EXAMPLE.may_subscribe(identity, topic)
+            if verb == "subscribe"
+            else EXAMPLE.permit(verb, topic).admits(identity)
+        )
+
+    assert [topic for topic in f"{allowed} {refused}".split() if may(topic)] == allowed.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a { subscibe=x }", "f:1:5: unknown rule 'subscibe'; did you mean 'subscribe'?"),
+        ("dev-{id}/# { publish=* }", "each as a whole level"),
+        ("a/%u { publish=* }", "each as a whole level"),
+        ("a/# {\nexcept=a/*\npublish=*\n}", "each as a whole level"),
+        ("a/+ { publish={id} }", "goes in the filter"),
+        ("a/# { publish=*, except=a/b }", "write one rule a line"),
+    ],
+)
+def test_mistake_is_an_error(text, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        Access(text, "f")
+
+
+@pytest.mark.parametrize(
+    ("text", "warning"),
+    [
+        ("", "grants nothing"),
+        ("a/# {\nexcept=secret\npublish=*\n}", "matches no topic of this block"),
+        ("a/# {\nexcept=a/b/ #\npublish=*\n}", "excepts one topic only"),
+        ("a/# {\npublish=* ; except=a/b\n}", "; starts a comment"),
+        ("a { publish=x y }", "this is one item"),
+        ("$SYS/# { subscribe=x }", "is for administrators"),
+    ],
+)
+def test_likely_slip_is_a_warning(text, warning):
+    [found] = Access(text, "f").warnings
+    assert warning in found
+
+
+LEVELS = st.lists(st.sampled_from(["a", "b", "+", "{id}"]), min_size=1, max_size=2).map("/".join)
+FILTERS = LEVELS | LEVELS.map("{}/#".format)
+
+
+@given(FILTERS, FILTERS, st.sampled_from(["a", "b"]), st.sampled_from(["a", "b", "a/a", "a/b", "b/a/b"]))
+def test_a_topic_that_may_be_read_may_be_subscribed_to_by_any_filter_for_it(granted, skipped, identity, topic):
+    access = Access(f"{granted} {{\nsubscribe=*\nexcept={skipped}\n}}", "f")
+    own = [covers(each.replace("{id}", identity), topic) for each in (granted, skipped)]
+    assert access.permit("subscribe", topic).admits(identity) == (own == [True, False])
+    assert own != [True, False] or (
+        access.may_subscribe(identity, "#") and access.may_subscribe(identity, f"{topic}/#")
+    )

@@ -1,0 +1,148 @@
+import subprocess
+import threading
+from pathlib import Path
+
+import pytest
+from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from support.pki import trusting_anybody
+from support.programs import SECUREBROKER, need
+
+from securebroker import Client, ConfigError, Rejected
+from securebroker.client.admin import Administrator
+from securebroker.mqtt import packets as mqtt
+from securebroker.security import passwords
+from securebroker.server import logins
+
+FILE = Path("users.txt")
+
+
+@pytest.fixture
+def users(monkeypatch):
+    monkeypatch.setattr(passwords, "LOG_COST", 4)
+    for name in ("pump", "admin"):
+        passwords.set_password(FILE, name, b"hunter2")
+
+
+@pytest.fixture
+def broker(users, start):
+    return start(switches=f"--passwords {FILE}")
+
+
+@pytest.fixture
+def log_in(dial):
+    def log_in(broker, name, password, version=mqtt.V5, *then, **options):
+        client = dial(broker, version, **options)
+        client.send(mqtt.Connect(version, "", username=name, password=password), *then)
+        return client
+
+    return log_in
+
+
+def code(client):
+    return client.expect(mqtt.ConnAck).code
+
+
+def test_only_the_right_password_gets_in_and_nothing_is_done_before(broker, log_in, version, caplog):
+    subscriber = log_in(broker, "pump", b"hunter2", version, mqtt.Subscribe(1, [mqtt.Request("t", 0)]))
+    assert (code(subscriber), subscriber.expect(mqtt.SubAck).codes) == (0, [0])
+    attempts = [("pump", b"hunter3"), ("hunter2", b"hunter2"), (None, None)]
+    codes = [code(log_in(broker, *attempt, version, mqtt.Publish("t", b"early"))) for attempt in attempts]
+    assert codes == ([0x86, 0x86, 0x87] if version == mqtt.V5 else [4, 4, 5])
+    subscriber.assert_quiet()
+    assert ("wrong for 'pump'" in caplog.text, "hunter" in caplog.text) == (True, False)
+
+
+def test_tls_listener_takes_a_certificate_or_a_login_and_only_a_certificate_administers(
+    users, certs, start, log_in, cli
+):
+    broker = start(line=f"SSLListener -p 0 --host 127.0.0.1 --passwords {FILE}")
+    assert code(log_in(broker, None, None, tls=trusting_anybody())) == 0x87
+    with Client(broker.url, ca=certs / "ca.pem", cert=certs / "admin.pem", username="pump", password="no") as client:
+        assert Administrator(client).ask("access/check") == {"ok": True, "identity": "admin", "admin": True}
+    with Client(broker.url, ca=certs / "ca.pem", username="admin", password="hunter2") as client:
+        with pytest.raises(Rejected, match="'admin' may not administer"):
+            Administrator(client).ask("reload")
+        with pytest.raises(Rejected, match="is for administrators"):
+            client.subscribe("$SYS/#")
+    login = ["--url", broker.url, "--ca", certs / "ca.pem", "--user", "pump", "--password", "env:WORD"]
+    assert cli("pub", "t", "x", *login, env={"WORD": "hunter2"}).returncode == 0
+
+
+def test_hashing_holds_up_no_other_client(broker, log_in, monkeypatch, cleanup):
+    connected, begun, free = log_in(broker, "pump", b"hunter2"), threading.Event(), threading.Event()
+    assert code(connected) == 0
+    cleanup.callback(free.set)
+    monkeypatch.setattr(logins, "verify", lambda *_: begun.set() or free.wait())
+    slow = log_in(broker, "admin", b"hunter2")
+    begun.wait()
+    connected.assert_quiet()
+    assert code(log_in(broker, "pump", b"hunter2")) == 0
+    free.set()
+    assert code(slow) == 0
+
+
+def test_repeated_failures_wait_even_in_parallel_and_other_names_do_not(broker, log_in, monkeypatch):
+    monkeypatch.setattr(logins, "FIRST_DELAY_S", 3600)
+    monkeypatch.setattr(logins, "MAX_DELAY_S", 3600)
+    monkeypatch.setattr("securebroker.server.mqtt_adapter.CONNECT_TIMEOUT_S", 1)
+    monkeypatch.setattr("securebroker.server.mqtt_adapter.LOGIN_TIMEOUT_S", 1)
+    guesses = [log_in(broker, "admin", b"guess %d" % n) for n in range(6)]
+    assert code(log_in(broker, "pump", b"hunter2")) == 0
+    assert sorted(map(code, guesses)) == [0x86] * logins.FREE_FAILURES + [0x89] * 3
+
+
+def test_changed_or_removed_password_cuts_its_client_alone(users, quick_reloads, start, log_in):
+    broker = start(switches=f"--passwords {FILE}")
+    pump, admin = (log_in(broker, name, b"hunter2") for name in ("pump", "admin"))
+    assert [code(pump), code(admin)] == [0, 0]
+    passwords.set_password(FILE, "pump", b"new")
+    assert pump.expect(mqtt.Disconnect).code == 0x87
+    admin.assert_quiet()
+    assert [code(log_in(broker, "pump", word)) for word in (b"hunter2", b"new")] == [0x86, 0]
+    passwords.set_password(FILE, "admin", None)
+    assert admin.expect(mqtt.Disconnect).code == 0x87
+
+
+@pytest.mark.parametrize("scheme", ["sha512", "sha512-pbkdf2"])
+def test_mosquittos_files_are_read(cli, scheme):
+    cli("-H", scheme, "-c", "-b", FILE, "pump", "hunter2", command=[need("mosquitto_passwd")])
+    [hashed] = passwords.read_passwords(FILE).values()
+    assert [passwords.verify(word, hashed) for word in (b"hunter2", b"hunter3")] == [True, False]
+
+
+def test_argon2_hash_is_read():
+    hashed = Argon2id(salt=b"salt" * 4, length=32, iterations=1, lanes=1, memory_cost=8).derive_phc_encoded(b"hunter2")
+    assert [passwords.verify(word, hashed) for word in (b"hunter2", b"hunter3")] == [True, False]
+
+
+def test_passwd_adds_changes_and_removes_and_leaves_other_lines(cli):
+    def passwd(name, typed):
+        return subprocess.run([*SECUREBROKER, "passwd", FILE, name], input=typed, capture_output=True).returncode
+
+    assert passwd("pump", b"first\n") == 0
+    assert FILE.stat().st_mode & 0o777 == 0o600
+    FILE.write_text("# ours\n" + FILE.read_text())
+    assert [
+        passwd("pump", b"two words\r\n"),
+        passwd("pump", b"\n"),
+        passwd("a:b", b"x"),
+        passwd("anonymous", b"x"),
+    ] == [0, 2, 2, 2]
+    assert passwords.verify(b"two words", passwords.read_passwords(FILE)["pump"])
+    assert [cli("passwd", FILE, "pump", "--delete").returncode for _ in range(2)] == [0, 1]
+    assert FILE.read_text() == "# ours\n"
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.sampled_from(["a", ":", "$6", "$7$1", "$scrypt$ln=1,r=1,p=1", "$", "hunter2AA", "=", "\n", "#", " "]))
+)
+def test_any_file_gives_hashes_or_an_error_that_quotes_no_password(pieces):
+    FILE.write_text("a:" + "".join(pieces))
+    try:
+        assert not any(passwords.verify(b"x", hashed) for hashed in passwords.read_passwords(FILE).values())
+    except ConfigError as error:
+        assert "users.txt:" in str(error)
+        assert "hunter2" not in str(error) or "twice" in str(error)
