@@ -8,12 +8,13 @@ from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.programs import ROOT, SECUREBROKER, protoc, run
+from support.programs import ROOT, SECUREBROKER, need, protoc, run
 from support.rules import judge
 
 from securebroker.cli import main
-from securebroker.config.line import SWITCHES
+from securebroker.config.switches import SWITCHES
 from securebroker.constraints.validators import RULE_NAMES
+from securebroker.security.access import Access
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -91,6 +92,27 @@ def test_changing_rules_goes_as_shown(site):
         for command, output in re.findall(r"\$ (.*)\n([^$]*)", text) if language == "console" else ():
             command = re.sub("^securebroker", shlex.join(SECUREBROKER), command)
             assert timeless(run("-c", f"{command} 2>&1", command=["sh"], cwd=Path()).stdout) == timeless(output)
+
+
+def test_access_example_gives_the_verdicts_shown():
+    (_, _, rules), (_, _, verdicts) = fences("docs/access.md")
+    access = Access(rules, "access.ini")
+    assert access.warnings == []
+    for verdict, identity, verb, topic in map(str.split, verdicts.splitlines()):
+        may = (
+            access.may_subscribe(identity, topic)
+            if verb == "subscribe"
+            else access.permit(verb, topic).admits(identity)
+        )
+        assert may == (verdict == "allow"), (identity, verb, topic)
+
+
+def test_recipe_for_java_key_stores_works(launch, cli):
+    *making, serving, publishing = map(shlex.split, fences("docs/security.md")[-1][2].splitlines())
+    for _, *arguments in making:
+        assert cli(*arguments, command=[need("keytool")]).returncode == 0
+    broker = launch(*(word.replace("5434", "0") for word in serving[1:]), "--host", "127.0.0.1")
+    assert cli(*(word.replace("5434", str(broker.port)) for word in publishing[1:])).returncode == 0
 
 
 def test_every_switch_and_rule_is_described():
