@@ -1,13 +1,37 @@
 """Commands of the certificate authority."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
+from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-app = typer.Typer(help="Make a CA and issue certificates.", no_args_is_help=True)
+from ..errors import ConfigError
+from ..logs import printable
+from .options import AsJson, seconds
+from .output import say, say_json, warn_of
+
+if TYPE_CHECKING:
+    from ..security.authority import Authority, Issued, Row
+
+app = typer.Typer(help="Make a CA, and issue, renew and revoke certificates.", no_args_is_help=True)
+
+
+class KeyType(StrEnum):
+    EC = "ec"
+    RSA = "rsa"
+
 
 Folder = Annotated[Path, typer.Option("--dir", help="Folder of the CA and its certificates.")]
+Days = Annotated[int | None, typer.Option(metavar="N", help="How long the certificates last.  [default: 820]")]
+KeyPass = Annotated[
+    str | None,
+    typer.Option(
+        "--key-pass", "--keyPass", metavar="SECRET", help="Password of the .p12, env:NAME or file:PATH; else random."
+    ),
+]
 
 
 @app.command("init")
@@ -17,6 +41,8 @@ def init(
     hosts: Annotated[
         list[str] | None, typer.Option("--host", help="A further name or address of the broker; repeatable.")
     ] = None,
+    days: Days = None,
+    key_type: Annotated[KeyType | None, typer.Option(help="Of the keys that it makes.  [default: ec]")] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace the broker's certificate. Never the CA.")] = False,
 ) -> None:
     """Make what is missing of the CA and the certificates for the broker, admin and client.
@@ -24,28 +50,152 @@ def init(
     \b
       securebroker certs init --host mqtt.example.com
     """
-    from ..security.authority import Authority
-
-    made = 0
-    for issued in Authority(folder).init(hosts or (), clients or (), force):
-        print(issued)
-        made += 1
+    made = _authority(folder).init(hosts or (), clients or (), force, days=days, key_type=key_type)
+    _report(made)
     if not made:
-        print(f"Kept the CA and certificates in {folder}; none was missing")
+        say(f"Kept the CA and certificates in {folder}; none was missing")
 
 
 @app.command("issue")
 def issue(
     names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The identity of each client.")],
     folder: Folder = Path("certs"),
+    days: Days = None,
+    key_type: Annotated[KeyType, typer.Option(help="RSA is for devices that lack elliptic curves.")] = KeyType.EC,
+    p12: Annotated[bool, typer.Option("--p12", help="Also write NAME.p12, for Java and browsers.")] = False,
+    key_pass: KeyPass = None,
     force: Annotated[bool, typer.Option("--force", help="Replace certificates of the same name.")] = False,
 ) -> None:
-    """Issue client certificates.
+    """Issue client certificates, each with a new key.
 
     \b
       securebroker certs issue pump-7 pump-8
+      securebroker certs issue billing --p12 --key-pass env:STORE_PASSWORD
     """
+    if key_pass is not None and not p12:
+        raise ConfigError("--key-pass is the password of NAME.p12, and NAME.key is never encrypted; add --p12")
+    password = _password(key_pass) if p12 else None
+    made = _authority(folder).issue(names, force, days=days, key_type=key_type, p12_password=password)
+    _report(made, password if key_pass is None else None)
+
+
+@app.command("sign")
+def sign(
+    request: Annotated[Path, typer.Argument(metavar="CSR", help="The request, in PEM or DER.")],
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The client's identity, whatever the request asks for.")],
+    folder: Folder = Path("certs"),
+    days: Days = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace a certificate of the same name.")] = False,
+) -> None:
+    """Issue a client certificate for a key that never leaves its device.
+
+    \b
+      securebroker certs sign pump-9.csr pump-9
+    """
+    _report(_authority(folder).sign(request, name, force, days=days))
+
+
+@app.command("renew")
+def renew(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Clients, broker or ca.")],
+    folder: Folder = Path("certs"),
+    days: Annotated[
+        int | None, typer.Option(metavar="N", help="How long they last from now.  [default: 820; ca: 3650]")
+    ] = None,
+) -> None:
+    """Give certificates new dates, keeping their keys.
+
+    \b
+      securebroker certs renew pump-7 broker
+    """
+    _report(_authority(folder).renew(names, days=days))
+
+
+@app.command("revoke")
+def revoke(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="The identity of each client.")],
+    folder: Folder = Path("certs"),
+) -> None:
+    """Revoke every certificate of these clients. A running broker disconnects them.
+
+    \b
+      securebroker certs revoke pump-7
+    """
+    for revoked in _authority(folder).revoke(names):
+        say(str(revoked))
+
+
+@app.command("export")
+def export(
+    names: Annotated[list[str], typer.Argument(metavar="NAME...", help="Clients, or broker.")],
+    folder: Folder = Path("certs"),
+    key_pass: KeyPass = None,
+    force: Annotated[bool, typer.Option("--force", help="Replace .p12 files of the same name.")] = False,
+) -> None:
+    """Write NAME.p12, with the key, the certificate and the CA, for Java and browsers.
+
+    \b
+      securebroker certs export billing
+    """
+    password = _password(key_pass)
+    _report(_authority(folder).export(names, password, force), password if key_pass is None else None)
+
+
+@app.command("list")
+def list_certificates(
+    folder: Folder = Path("certs"),
+    expiring: Annotated[
+        str | None, typer.Option(metavar="TIME", help="Only those to renew within 12h or 30d; exit 1 if there are any.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the certificates and their states.
+
+    \b
+      securebroker certs list --expiring 30d
+    """
+    if expiring and expiring.strip().isdecimal() and int(expiring):  # as seconds, it would never warn in time
+        raise ConfigError(f"--expiring needs a unit; write {expiring.strip()}d for days")
+    listing = _authority(folder).survey(seconds(expiring, "--expiring"))
+    warn_of(listing.warnings)
+    if as_json:
+        for row in listing.rows:
+            say_json(asdict(row))
+    elif listing.rows:
+        _table(listing.rows)
+    if expiring is not None and listing.rows:
+        raise typer.Exit(1)
+
+
+def _authority(folder: Path) -> "Authority":
     from ..security.authority import Authority
 
-    for issued in Authority(folder).issue(names, force):
-        print(issued)
+    return Authority(folder)
+
+
+def _password(key_pass: str | None) -> str:
+    from ..security.authority import random_password
+
+    if key_pass is None:
+        return random_password()
+    from ..config.secrets import Secret
+
+    return Secret(key_pass).reveal()
+
+
+def _report(made: Sequence["Issued"], new_password: str | None = None) -> None:
+    for issued in made:
+        say(str(issued))
+    if new_password:
+        say(f"PKCS#12 password, shown only now: {new_password}")
+    warn_of(list(dict.fromkeys(warning for issued in made for warning in issued.warnings)))
+
+
+def _table(rows: Sequence["Row"]) -> None:
+    lines = [["NAME", "KIND", "KEY", "SERIAL", "EXPIRES", "STATE"]]
+    for row in rows:
+        cells = (row.name, row.kind, row.key_type, row.serial, row.expires and f"{row.expires:%Y-%m-%d}", row.state)
+        lines.append([printable(cell or "-") for cell in cells])
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        say("  ".join(map(str.ljust, line, widths)).rstrip())

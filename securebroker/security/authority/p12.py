@@ -1,0 +1,86 @@
+"""PKCS#12 files that serve Java as key store and trust store at once.
+
+Java trusts a certificate only if it carries an attribute of Oracle's, which the library writes only in a store with
+no key. So the library encrypts the key and its certificate, and the CA, which is public, is added here (RFC 7292).
+"""
+
+import hashlib
+import hmac
+import secrets
+
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, pkcs12
+
+from ...errors import ConfigError
+from .keys import PrivateKey
+from .names import CA
+
+MAC_ROUNDS = 20_000  # as many as the library gives the key; a guesser would take the cheaper of the two
+
+_INTEGER, _OCTETS, _NULL, _OID, _BMP_STRING, _SEQUENCE, _SET, _EXPLICIT = 2, 4, 5, 6, 0x1E, 0x30, 0x31, 0xA0
+_DATA = bytes.fromhex("2a864886f70d010701")  # 1.2.840.113549.1.7.1
+_CERT_BAG = bytes.fromhex("2a864886f70d010c0a0103")  # 1.2.840.113549.1.12.10.1.3
+_X509 = bytes.fromhex("2a864886f70d01091601")  # 1.2.840.113549.1.9.22.1
+_FRIENDLY_NAME = bytes.fromhex("2a864886f70d010914")  # 1.2.840.113549.1.9.20
+_JAVA_TRUSTS_FOR = bytes.fromhex("6086480186f966adca7b0101")  # 2.16.840.1.113894.746875.1.1
+_ANY_USE = bytes.fromhex("551d2500")  # 2.5.29.37.0
+_SHA256 = bytes.fromhex("608648016503040201")  # 2.16.840.1.101.3.4.2.1
+
+
+def random_password() -> str:
+    return secrets.token_hex(16)
+
+
+def bundle(name: str, key: PrivateKey, certificate: x509.Certificate, ca: x509.Certificate, password: str) -> bytes:
+    if not (password and password.isascii() and password.isprintable()):
+        raise ConfigError("Java needs a password of printable ASCII, and not an empty one; give another in --key-pass")
+    encryption = BestAvailableEncryption(password.encode())
+    (store,) = _bodies(pkcs12.serialize_key_and_certificates(name.encode(), key, certificate, None, encryption))
+    _version, content, _old_mac = _bodies(store)
+    _type, wrapped = _bodies(content)
+    (octets,) = _bodies(wrapped)
+    (parts,) = _bodies(octets)
+    safe = _der(_SEQUENCE, parts, _typed(_DATA, _der(_SEQUENCE, _trusted_bag(ca))))
+    return _der(_SEQUENCE, _der(_INTEGER, b"\3"), _typed(_DATA, safe), _mac(safe, password))
+
+
+def _trusted_bag(ca: x509.Certificate) -> bytes:
+    alias = _der(_SEQUENCE, _der(_OID, _FRIENDLY_NAME), _der(_SET, _der(_BMP_STRING, CA.encode("utf-16-be"))))
+    trust = _der(_SEQUENCE, _der(_OID, _JAVA_TRUSTS_FOR), _der(_SET, _der(_OID, _ANY_USE)))
+    value = _der(_EXPLICIT, _typed(_X509, ca.public_bytes(Encoding.DER)))
+    return _der(_SEQUENCE, _der(_OID, _CERT_BAG), value, _der(_SET, *sorted([alias, trust])))
+
+
+def _mac(safe: bytes, password: str) -> bytes:
+    """The key is derived as in appendix B.2, where one block of output is enough."""
+    salt, secret = secrets.token_bytes(16), f"{password}\0".encode("utf-16-be")
+    key = b"\3" * 64 + salt * 4 + (secret * 64)[: len(secret) + -len(secret) % 64]
+    for _ in range(MAC_ROUNDS):
+        key = hashlib.sha256(key).digest()
+    algorithm = _der(_SEQUENCE, _der(_OID, _SHA256), _der(_NULL))
+    digest = _der(_SEQUENCE, algorithm, _der(_OCTETS, hmac.digest(key, safe, "sha256")))
+    rounds = MAC_ROUNDS.to_bytes(MAC_ROUNDS.bit_length() // 8 + 1)
+    return _der(_SEQUENCE, digest, _der(_OCTETS, salt), _der(_INTEGER, rounds))
+
+
+def _typed(oid: bytes, data: bytes) -> bytes:
+    return _der(_SEQUENCE, _der(_OID, oid), _der(_EXPLICIT, _der(_OCTETS, data)))
+
+
+def _der(tag: int, *parts: bytes) -> bytes:
+    body = b"".join(parts)
+    if len(body) < 0x80:
+        return bytes([tag, len(body)]) + body
+    size = len(body).to_bytes((len(body).bit_length() + 7) // 8)
+    return bytes([tag, 0x80 | len(size)]) + size + body
+
+
+def _bodies(der: bytes) -> list[bytes]:
+    """Of a run of values that the library has just written."""
+    bodies = []
+    while der:
+        start = 2 if der[1] < 0x80 else 2 + der[1] - 0x80
+        end = start + (der[1] if der[1] < 0x80 else int.from_bytes(der[2:start]))
+        bodies.append(der[start:end])
+        der = der[end:]
+    return bodies

@@ -1,0 +1,67 @@
+"""What has been revoked. crl.pem tells the broker; the ledger remembers too, so that a lost crl.pem can be rebuilt."""
+
+import os
+import time
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKeyTypes
+from cryptography.hazmat.primitives.serialization import Encoding
+
+from ...config.text import read_text
+from ...errors import ConfigError
+from .folder import File, Folder
+from .ledger import Entry, Ledger
+from .pem import UNREADABLE, blocks, extension
+from .signer import Signer
+
+_REMEDY = "restore it, or move it away and repeat any earlier revoke, which rebuilds it from issued.jsonl"
+
+
+class Revocations:
+    def __init__(self, folder: Folder, ca: x509.Certificate, ledger: Ledger) -> None:
+        self._path = folder.crl
+        self._ledger = ledger
+        self._listed: dict[int, x509.RevokedCertificate] = {}
+        self._number = 0
+        self.has_file = os.path.lexists(self._path)
+        if self.has_file:
+            self._read(ca)
+        for entry in ledger.entries:
+            if (listed := self._listed.get(entry.certificate.serial_number)) is not None:
+                entry.revoked = listed.revocation_date_utc
+        self._keys = [entry.certificate.public_key() for entry in ledger.entries if entry.revoked]
+
+    def covers(self, key: CertificatePublicKeyTypes) -> bool:
+        """Whoever stole a revoked certificate has its key, and could use any new certificate for that key."""
+        return key in self._keys
+
+    def add(self, entry: Entry) -> None:
+        entry.revoked = entry.revoked or datetime.now(UTC)
+
+    def unlisted(self) -> list[Entry]:
+        """Those that are revoked and not yet, or no longer, in crl.pem."""
+        entries = self._ledger.entries
+        return [entry for entry in entries if entry.revoked and entry.certificate.serial_number not in self._listed]
+
+    def file(self, signer: Signer) -> File:
+        added = [
+            x509.RevokedCertificateBuilder(entry.certificate.serial_number, entry.revoked).build()
+            for entry in self.unlisted()
+        ]
+        number = max(self._number + 1, int(time.time()))  # so that it also rises when the file is rebuilt
+        return File(self._path, signer.crl([*self._listed.values(), *added], number).public_bytes(Encoding.PEM))
+
+    def _read(self, ca: x509.Certificate) -> None:
+        try:
+            crls = [x509.load_der_x509_crl(der) for der in blocks(read_text(self._path, "the CRL"), "X509 CRL")]
+            is_ours = all(crl.issuer == ca.subject and crl.is_signature_valid(ca.public_key()) for crl in crls)  # type: ignore[arg-type]
+            numbers = [extension(crl, x509.CRLNumber) for crl in crls]
+        except ConfigError:
+            raise
+        except UNREADABLE:
+            raise ConfigError(f"{self._path.absolute()} is damaged; {_REMEDY}") from None
+        if not is_ours:
+            raise ConfigError(f"{self._path.absolute()} holds a list that this CA did not sign; {_REMEDY}")
+        self._listed = {entry.serial_number: entry for crl in crls for entry in crl}
+        self._number = max(number.crl_number if number else 0 for number in numbers)
