@@ -197,7 +197,9 @@ def test_no_way_to_read_without_a_grant(world, way):
 
 
 def test_backlog_that_loses_its_grant_is_counted(world, caplog):
-    backlog_and_unacknowledged_delivery(world).assert_quiet()
+    (guest := backlog_and_unacknowledged_delivery(world)).subscribe("a/1")
+    world.owner.publish("a/1")
+    guest.receive()
     world.broker.stop()
     assert "dropped 2 (2 not allowed)" in caplog.text
 

@@ -68,8 +68,8 @@ def _trusting(route: Route, files: TlsFiles) -> Route:
     """The trust store is for clients' certificates. Where it did not issue the broker's too, that is pinned."""
     from cryptography.hazmat.primitives.serialization import Encoding
 
-    from ..security.certificates import is_issued_by
     from ..security.keystores import Password, parse, read_own_certificate, read_trusted
+    from ..security.pem import is_issued_by
 
     with suppress(ConfigError):  # a user of the commands may be unable to read the broker's files
         password = Password(files.key_pass.reveal() if files.key_pass else None, "-kp")

@@ -2,33 +2,23 @@
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, datetime
-from typing import TypeVar
 
 from cryptography import x509
-from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
 from ..logs import quoted
 from .identity import ANONYMOUS
-
-E = TypeVar("E", bound=x509.ExtensionType)
+from .pem import common_name, extension
 
 WARN_AHEAD_S = 30 * 86400  # or a quarter of its life, for a certificate that is renewed often
 
 _CALLED_A_CA = re.compile(r"(?<![A-Z])CA(?![A-Za-z])|(?i:\bca\b|root|authority)")
 
 
-def extension(certificate: x509.Certificate, kind: type[E]) -> E | None:
-    with suppress(x509.ExtensionNotFound):
-        return certificate.extensions.get_extension_for_class(kind).value
-    return None
-
-
 def identity_of(certificate: x509.Certificate) -> str | None:
     """The CN, else the first DNS or URI SAN."""
-    names = [str(attribute.value) for attribute in certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)]
+    names = [common_name(certificate)]
     alternatives = extension(certificate, x509.SubjectAlternativeName) or ()
     names += [name.value for name in alternatives if isinstance(name, x509.DNSName | x509.UniformResourceIdentifier)]
     identity = next(filter(None, names), None)
@@ -37,14 +27,6 @@ def identity_of(certificate: x509.Certificate) -> str | None:
 
 def subject_of(certificate: x509.Certificate) -> str:
     return quoted(certificate.subject.rfc4514_string())
-
-
-def is_issued_by(certificate: x509.Certificate, issuer: x509.Certificate) -> bool:
-    try:
-        certificate.verify_directly_issued_by(issuer)
-    except (ValueError, TypeError, InvalidSignature, UnsupportedAlgorithm):
-        return False
-    return True
 
 
 def could_issue(certificate: x509.Certificate) -> bool:
@@ -58,8 +40,7 @@ def is_meant_to_issue(certificate: x509.Certificate) -> bool:
     if usage := extension(certificate, x509.KeyUsage):
         return could_issue(certificate) and usage.key_cert_sign
     is_self_signed = certificate.subject == certificate.issuer
-    names = " ".join(str(each.value) for each in certificate.subject if each.oid == NameOID.COMMON_NAME)
-    return could_issue(certificate) and (not is_self_signed or bool(_CALLED_A_CA.search(names)))
+    return could_issue(certificate) and (not is_self_signed or bool(_CALLED_A_CA.search(common_name(certificate))))
 
 
 def serves(certificate: x509.Certificate, purpose: x509.ObjectIdentifier) -> bool:

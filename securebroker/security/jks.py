@@ -4,6 +4,8 @@ import hashlib
 from hmac import compare_digest
 from typing import NamedTuple
 
+from . import der
+
 MAGIC = b"\xfe\xed\xfe\xed"
 _KEY, _CERTIFICATE = 1, 2
 _DIGEST_BYTES = 20
@@ -70,14 +72,7 @@ class Jks:
 
 def _octets(encrypted_key_info: bytes) -> bytes:
     """The second part of a DER sequence of an algorithm and an octet string."""
-    body, _ = _element(encrypted_key_info)
-    return _element(_element(body)[1])[0]
-
-
-def _element(der: bytes) -> tuple[bytes, bytes]:
-    """The content of the first element, and what follows that."""
-    if len(der) < 2:
-        raise ValueError("a key is cut short")
-    start = 2 + (der[1] - 128 if der[1] > 128 else 0)
-    end = start + (int.from_bytes(der[2:start]) if der[1] > 128 else der[1])
-    return der[start:end], der[end:]
+    match der.bodies(b"".join(der.bodies(encrypted_key_info))):
+        case [_, octets]:
+            return octets
+    raise ValueError("a key is malformed")

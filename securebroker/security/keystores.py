@@ -1,6 +1,5 @@
 """Keys and certificates from PEM, DER, PKCS#12 and JKS files, told apart by their content."""
 
-import binascii
 import os
 import re
 import warnings
@@ -18,7 +17,7 @@ from ..config.text import decode, read_bytes
 from ..errors import ConfigError
 from ..logs import printable
 from . import jks
-from .certificates import is_issued_by
+from .pem import UNREADABLE, block_pattern, blocks, is_issued_by, parse_certificate
 
 DEFAULT_PASSWORD = "snowflake"  # of JKS and PKCS#12 files, as in the Java broker whose line this one takes
 
@@ -91,20 +90,11 @@ def read_own_certificate(path: Path, password: Password) -> x509.Certificate:
 def parse(der: bytes, path: Path) -> x509.Certificate:
     try:
         with warnings.catch_warnings(action="ignore"):  # of oddities in old certificates that OpenSSL takes
-            certificate = x509.load_der_x509_certificate(der)
-            _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()
-    except (
-        ValueError,
-        TypeError,
-        KeyError,
-        UnsupportedAlgorithm,
-        x509.InvalidVersion,
-        x509.DuplicateExtension,
-    ) as error:
+            return parse_certificate(der)
+    except UNREADABLE as error:
         raise ConfigError(
             f"a certificate in {path.absolute()} is damaged ({printable(str(error), 80)}); copy it again"
         ) from None
-    return certificate
 
 
 def pem_blocks(data: bytes, path: Path, label: str) -> list[bytes]:
@@ -112,10 +102,8 @@ def pem_blocks(data: bytes, path: Path, label: str) -> list[bytes]:
     if data[:1] == b"\x30" and b"-----BEGIN" not in data:
         return [data]
     text = decode(data, str(path)) if b"\0" in data[:4] else data.decode("latin-1")
-    bodies = re.findall(f"-----BEGIN {label}-----([^-]*)(-----END {label}-----)?", text)
     with suppress(ValueError):
-        if all(end for _, end in bodies):
-            return [binascii.a2b_base64("".join(body.split()), strict_mode=True) for body, _ in bodies]
+        return blocks(text, label) if block_pattern(label).search(text) else []
     raise ConfigError(f"{path.absolute()} is damaged or cut short; copy it again")
 
 

@@ -22,12 +22,12 @@ from .certificates import (
     WARN_AHEAD_S,
     could_issue,
     date_trouble,
-    is_issued_by,
     is_meant_to_issue,
     show_time,
     subject_of,
 )
 from .keystores import pem_blocks
+from .pem import UNREADABLE, is_issued_by
 
 
 class Link(NamedTuple):
@@ -126,7 +126,7 @@ def read_crls(path: Path, store: TrustStore) -> list[Crl]:
     blocks = pem_blocks(read_bytes(path, "the CRL", if_missing="restore it, or give --crl none"), path, "X509 CRL")
     try:
         crls = [Crl(x509.load_der_x509_crl(der)) for der in blocks]
-    except (ValueError, TypeError, KeyError, x509.InvalidVersion):
+    except UNREADABLE:
         crls = []
     if not crls:
         raise ConfigError(f"{path.absolute()} holds no whole revocation list; restore it")

@@ -7,8 +7,8 @@ from cryptography.hazmat.primitives.asymmetric.types import CertificatePublicKey
 
 from ...config.text import decode, read_bytes
 from ...errors import ConfigError
+from ..pem import UNREADABLE, blocks
 from .keys import RSA_BITS, describe, is_strong
-from .pem import UNREADABLE, blocks
 
 _LABEL = "(?:NEW )?CERTIFICATE REQUEST"  # keytool and Windows write the longer one
 

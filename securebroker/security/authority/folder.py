@@ -14,9 +14,9 @@ from cryptography.hazmat.primitives.serialization import Encoding, load_pem_priv
 
 from ...config.text import read_bytes, read_text
 from ...errors import ConfigError
+from ..pem import UNREADABLE, block_pattern, blocks, parse_certificate
 from .keys import PrivateKey
 from .names import CA, CRL
-from .pem import UNREADABLE, block_pattern, blocks, parse_certificate
 
 OWNER_ONLY = 0o600
 

@@ -6,11 +6,11 @@ from datetime import UTC, datetime
 from cryptography import x509
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
+from ..pem import extension
 from .folder import Folder
 from .keys import describe
 from .ledger import Ledger
 from .names import BROKER, CA
-from .pem import extension
 from .revocations import Revocations
 
 _NEEDS_NO_RENEWAL = ("revoked", "replaced")

@@ -12,6 +12,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.serialization import BestAvailableEncryption, Encoding, pkcs12
 
 from ...errors import ConfigError
+from .. import der
 from .keys import PrivateKey
 from .names import CA
 
@@ -35,20 +36,22 @@ def bundle(name: str, key: PrivateKey, certificate: x509.Certificate, ca: x509.C
     if not (password and password.isascii() and password.isprintable()):
         raise ConfigError("Java needs a password of printable ASCII, and not an empty one; give another in --key-pass")
     encryption = BestAvailableEncryption(password.encode())
-    (store,) = _bodies(pkcs12.serialize_key_and_certificates(name.encode(), key, certificate, None, encryption))
-    _version, content, _old_mac = _bodies(store)
-    _type, wrapped = _bodies(content)
-    (octets,) = _bodies(wrapped)
-    (parts,) = _bodies(octets)
-    safe = _der(_SEQUENCE, parts, _typed(_DATA, _der(_SEQUENCE, _trusted_bag(ca))))
-    return _der(_SEQUENCE, _der(_INTEGER, b"\3"), _typed(_DATA, safe), _mac(safe, password))
+    (store,) = der.bodies(pkcs12.serialize_key_and_certificates(name.encode(), key, certificate, None, encryption))
+    _version, content, _old_mac = der.bodies(store)
+    _type, wrapped = der.bodies(content)
+    (octets,) = der.bodies(wrapped)
+    (parts,) = der.bodies(octets)
+    safe = der.encode(_SEQUENCE, parts, _typed(_DATA, der.encode(_SEQUENCE, _trusted_bag(ca))))
+    return der.encode(_SEQUENCE, der.encode(_INTEGER, b"\3"), _typed(_DATA, safe), _mac(safe, password))
 
 
 def _trusted_bag(ca: x509.Certificate) -> bytes:
-    alias = _der(_SEQUENCE, _der(_OID, _FRIENDLY_NAME), _der(_SET, _der(_BMP_STRING, CA.encode("utf-16-be"))))
-    trust = _der(_SEQUENCE, _der(_OID, _JAVA_TRUSTS_FOR), _der(_SET, _der(_OID, _ANY_USE)))
-    value = _der(_EXPLICIT, _typed(_X509, ca.public_bytes(Encoding.DER)))
-    return _der(_SEQUENCE, _der(_OID, _CERT_BAG), value, _der(_SET, *sorted([alias, trust])))
+    alias = der.encode(
+        _SEQUENCE, der.encode(_OID, _FRIENDLY_NAME), der.encode(_SET, der.encode(_BMP_STRING, CA.encode("utf-16-be")))
+    )
+    trust = der.encode(_SEQUENCE, der.encode(_OID, _JAVA_TRUSTS_FOR), der.encode(_SET, der.encode(_OID, _ANY_USE)))
+    value = der.encode(_EXPLICIT, _typed(_X509, ca.public_bytes(Encoding.DER)))
+    return der.encode(_SEQUENCE, der.encode(_OID, _CERT_BAG), value, der.encode(_SET, *sorted([alias, trust])))
 
 
 def _mac(safe: bytes, password: str) -> bytes:
@@ -57,30 +60,11 @@ def _mac(safe: bytes, password: str) -> bytes:
     key = b"\3" * 64 + salt * 4 + (secret * 64)[: len(secret) + -len(secret) % 64]
     for _ in range(MAC_ROUNDS):
         key = hashlib.sha256(key).digest()
-    algorithm = _der(_SEQUENCE, _der(_OID, _SHA256), _der(_NULL))
-    digest = _der(_SEQUENCE, algorithm, _der(_OCTETS, hmac.digest(key, safe, "sha256")))
+    algorithm = der.encode(_SEQUENCE, der.encode(_OID, _SHA256), der.encode(_NULL))
+    digest = der.encode(_SEQUENCE, algorithm, der.encode(_OCTETS, hmac.digest(key, safe, "sha256")))
     rounds = MAC_ROUNDS.to_bytes(MAC_ROUNDS.bit_length() // 8 + 1)
-    return _der(_SEQUENCE, digest, _der(_OCTETS, salt), _der(_INTEGER, rounds))
+    return der.encode(_SEQUENCE, digest, der.encode(_OCTETS, salt), der.encode(_INTEGER, rounds))
 
 
 def _typed(oid: bytes, data: bytes) -> bytes:
-    return _der(_SEQUENCE, _der(_OID, oid), _der(_EXPLICIT, _der(_OCTETS, data)))
-
-
-def _der(tag: int, *parts: bytes) -> bytes:
-    body = b"".join(parts)
-    if len(body) < 0x80:
-        return bytes([tag, len(body)]) + body
-    size = len(body).to_bytes((len(body).bit_length() + 7) // 8)
-    return bytes([tag, 0x80 | len(size)]) + size + body
-
-
-def _bodies(der: bytes) -> list[bytes]:
-    """Of a run of values that the library has just written."""
-    bodies = []
-    while der:
-        start = 2 if der[1] < 0x80 else 2 + der[1] - 0x80
-        end = start + (der[1] if der[1] < 0x80 else int.from_bytes(der[2:start]))
-        bodies.append(der[start:end])
-        der = der[end:]
-    return bodies
+    return der.encode(_SEQUENCE, der.encode(_OID, oid), der.encode(_EXPLICIT, der.encode(_OCTETS, data)))

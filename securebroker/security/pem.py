@@ -1,4 +1,4 @@
-"""Certificates, requests and revocation lists as PEM text."""
+"""Reading certificates, requests and revocation lists."""
 
 import binascii
 import re
