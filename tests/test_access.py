@@ -196,6 +196,14 @@ def test_no_way_to_read_without_a_grant(world, way):
     guest.assert_quiet()
 
 
+@pytest.mark.parametrize("qos", [0, 1])
+@pytest.mark.parametrize("topics", ["a/1 b/1 a/2", "b/1 a/1 b/2 a/2"])
+def test_each_message_of_a_burst_goes_by_its_own_topic(world, topics, qos):
+    (guest := world.client()).subscribe("#")
+    world.owner.send(*(mqtt.Publish(topic, b"x", qos, False, n * qos) for n, topic in enumerate(topics.split(), 1)))
+    assert [guest.receive().topic for _ in range(2)] == ["a/1", "a/2"]
+
+
 def test_backlog_that_loses_its_grant_is_counted(world, caplog):
     (guest := backlog_and_unacknowledged_delivery(world)).subscribe("a/1")
     world.owner.publish("a/1")

@@ -93,12 +93,35 @@ def test_paho_mosquitto_and_the_commands_publish_through_the_default_keystore(la
 def test_store_with_nothing_but_trust_works_and_a_keys_own_issuer_is_not_trusted():
     assert read_trusted(STORES / "trust-only.p12", NONE) == read_trusted(STORES / "broker.jks", NONE)
     own, lock = (public := authority("Public")).issue("broker"), BestAvailableEncryption(b"snowflake")
-    Path("own.p12").write_bytes(
-        pkcs12.serialize_key_and_certificates(b"b", own.key, own.certificate, [public.certificate], lock)
-    )
+    issuer = pkcs12.PKCS12Certificate(public.certificate, b"root")
+    Path("own.p12").write_bytes(pkcs12.serialize_key_and_certificates(b"b", own.key, own.certificate, [issuer], lock))
     with pytest.raises(ConfigError, match="holds no trusted certificate"):
         read_trusted(Path("own.p12"), NONE)
     assert len(read_key_pair(Path("own.p12"), None, NONE).chain) == 2
+
+
+def test_keytools_store_trusts_its_own_issuer_where_that_was_imported(cli):
+    own, lock = (root := authority("Root")).issue("broker"), BestAvailableEncryption(b"snowflake")
+    Path("s.p12").write_bytes(
+        pkcs12.serialize_key_and_certificates(b"b", own.key, own.certificate, [root.certificate], lock)
+    )
+    Path("ca.pem").write_bytes(root.pem)
+    cli(
+        *[
+            "-importcert",
+            "-noprompt",
+            "-alias",
+            "ca",
+            "-file",
+            "ca.pem",
+            "-keystore",
+            "s.p12",
+            "-storepass",
+            "snowflake",
+        ],
+        command=[need("keytool")],
+    )
+    assert read_trusted(Path("s.p12"), NONE) == read_trusted(Path("ca.pem"), NONE)
 
 
 def test_pin_admits_that_certificate_alone(start):

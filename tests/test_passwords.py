@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support.pki import trusting_anybody
 from support.programs import SECUREBROKER, need
+from support.waiting import wait_until
 
 from securebroker import Client, ConfigError, Rejected
 from securebroker.client.admin import Administrator
@@ -51,7 +52,7 @@ def test_only_the_right_password_gets_in_and_nothing_is_done_before(broker, log_
     codes = [code(log_in(broker, *attempt, version, mqtt.Publish("t", b"early"))) for attempt in attempts]
     assert codes == ([0x86, 0x86, 0x87] if version == mqtt.V5 else [4, 4, 5])
     subscriber.assert_quiet()
-    assert ("wrong for 'pump'" in caplog.text, "hunter" in caplog.text) == (True, False)
+    assert ("wrong ('pump')" in caplog.text, "hunter" in caplog.text) == (True, False)
 
 
 def test_tls_listener_takes_a_certificate_or_a_login_and_only_a_certificate_administers(
@@ -93,6 +94,22 @@ def test_repeated_failures_wait_even_in_parallel_and_other_names_do_not(broker, 
     assert sorted(map(code, guesses)) == [0x86] * logins.FREE_FAILURES + [0x89] * 3
 
 
+def test_client_that_gives_up_leaves_the_line_and_its_try_counts(broker, log_in, monkeypatch, cleanup):
+    tried, free = [], threading.Event()
+    cleanup.callback(free.set)
+    monkeypatch.setattr(logins, "verify", lambda password, _: tried.append(password) or not free.wait())
+    monkeypatch.setattr(logins, "FREE_FAILURES", 1)
+    monkeypatch.setattr(logins, "FIRST_DELAY_S", 3600)
+    monkeypatch.setattr(logins, "MAX_DELAY_S", 3600)
+    monkeypatch.setattr(logins, "MAX_WAITING_PER_ADDRESS", 1)
+    first = log_in(broker, "pump", b"first")
+    wait_until(lambda: tried)
+    first.vanish()
+    free.set()
+    log_in(broker, "pump", b"second").vanish()
+    assert (code(log_in(broker, "admin", b"third")), tried) == (0x86, [b"first", b"third"])
+
+
 def test_changed_or_removed_password_cuts_its_client_alone(users, quick_reloads, start, log_in):
     broker = start(switches=f"--passwords {FILE}")
     pump, admin = (log_in(broker, name, b"hunter2") for name in ("pump", "admin"))
@@ -113,7 +130,7 @@ def test_mosquittos_files_are_read(cli, scheme):
 
 
 def test_argon2_hash_is_read():
-    hashed = Argon2id(salt=b"salt" * 4, length=32, iterations=1, lanes=1, memory_cost=8).derive_phc_encoded(b"hunter2")
+    hashed = Argon2id(salt=b"salt" * 4, length=16, iterations=1, lanes=1, memory_cost=8).derive_phc_encoded(b"hunter2")
     assert [passwords.verify(word, hashed) for word in (b"hunter2", b"hunter3")] == [True, False]
 
 
@@ -133,6 +150,8 @@ def test_passwd_adds_changes_and_removes_and_leaves_other_lines(cli):
     assert passwords.verify(b"two words", passwords.read_passwords(FILE)["pump"])
     assert [cli("passwd", FILE, "pump", "--delete").returncode for _ in range(2)] == [0, 1]
     assert FILE.read_text() == "# ours\n"
+    FILE.write_text("other:plain\n")
+    assert passwd("pump", b"x") == 2
 
 
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])

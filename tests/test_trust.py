@@ -2,6 +2,7 @@
 
 import json
 import resource
+import signal
 import socket
 import ssl
 import time
@@ -128,7 +129,7 @@ def test_renewal_drops_nobody_a_new_ca_replaces_the_old_and_a_bad_pair_is_not_ta
     connected.assert_quiet()
 
     TRUSTED.write_bytes((other := authority("Other")).pem)
-    assert_cut(connected, "the certificate of 'pump' is not from a CA in the trust store")
+    assert_cut(connected, "the certificate of 'pump' is not pinned, and not from a CA in the trust store")
     assert (gets_in(broker, newcomer := other.issue("pump")), gets_in(broker, pump)) == (True, False)
 
     OWN.write_bytes(OWN.read_bytes().replace(renewed.pem, other.issue("broker", LOCAL).pem))
@@ -246,12 +247,104 @@ def test_pinned_certificate_gets_in_and_never_acts_as_a_ca(root, start, connect,
     new.assert_quiet()
 
 
-@pytest.mark.parametrize(("name", "issues_the_brokers"), [("Example CA", False), ("example.com", True)])
-def test_ca_with_no_key_usage_is_told_by_its_name_or_by_what_it_issued(root, start, gets_in, name, issues_the_brokers):
-    TRUSTED.write_bytes((bare := Party(name, IS_CA)).pem)
-    if issues_the_brokers:
-        bare.issue("broker", LOCAL).save(OWN)
-    assert gets_in(start(line=TLS), bare.issue("pump"))
+def test_ca_with_no_key_usage_counts_only_if_it_is_declared(root, start, gets_in, caplog):
+    TRUSTED.write_bytes((bare := Party("Root CA", IS_CA)).pem)
+    for switches, is_ca in (("", False), ('--issuer other --issuer "Root CA"', True)):
+        broker = start(line=TLS, switches=switches)
+        assert gets_in(broker, bare.issue("pump")) is is_ca
+        broker.stop()
+    assert "the broker needs --issuer" in caplog.text
+
+
+def test_or_if_it_issued_the_brokers_certificate_even_an_earlier_one(root, start, gets_in, caplog):
+    TRUSTED.write_bytes((bare := Party("example.com", IS_CA)).pem)
+    bare.issue("broker", LOCAL).save(OWN)
+    broker = start(line=TLS)
+    root.issue("broker", LOCAL).save(OWN)
+    wait_until(lambda: "reloaded certificate" in caplog.text)
+    TRUSTED.touch()
+    wait_until(lambda: "reloaded trust store" in caplog.text)
+    assert gets_in(broker, bare.issue("pump"))
+
+
+def test_emptied_trust_store_is_taken_only_when_asked(root, launch, connect):
+    broker = launch(*TLS.split())
+    client = connect(broker, tls=root.issue("pump").context())
+    TRUSTED.write_text("\n")
+    wait_until(lambda: "trusts nobody any more" in broker.log)
+    client.assert_quiet()
+    broker.process.send_signal(signal.SIGHUP)
+    assert_cut(client, "not from a CA")
+
+
+def test_certificate_with_an_impossible_date_is_not_taken(root, start, connect, caplog):
+    client = connect(start(line=TLS), tls=root.issue("pump").context())
+    odd = authority("Odd", life=(-DAY, 40 * 365 * DAY)).certificate.public_bytes(DER)
+    TRUSTED.write_text(
+        root.pem.decode()
+        + ssl.DER_cert_to_PEM_cert(
+            odd.replace(b"\x18\x0f2", b"\x18\x0f0", 1).replace(odd[odd.index(b"\x18\x0f2") + 3 :][:7], b"0000101", 1)
+        )
+    )
+    wait_until(lambda: "kept the last good trust store" in caplog.text)
+    client.assert_quiet()
+
+
+def test_older_list_does_not_undo_a_revocation(root, start, gets_in, caplog):
+    first, second = root.issue("first"), root.issue("second")
+    older = root.crl(first)
+    CRL.write_bytes(root.crl(first, second))
+    broker = start(line=TLS)
+    CRL.write_bytes(older)
+    wait_until(lambda: "would let revoked clients back in" in caplog.text)
+    assert not gets_in(broker, second)
+
+
+def test_lists_of_two_keys_under_one_name_are_told_apart(root, start, gets_in, caplog):
+    successor = authority("Root")
+    TRUSTED.write_bytes(root.pem + successor.pem)
+    CRL.write_bytes((retired := root.crl(root.issue("old"))) + successor.crl(bad := successor.issue("bad")))
+    broker = start(line=TLS)
+    CRL.write_bytes(retired)
+    wait_until(lambda: "no longer has the list" in caplog.text)
+    TRUSTED.write_bytes(successor.pem)
+    CRL.write_bytes(retired + successor.crl(bad, worse := successor.issue("worse")))
+    wait_until(lambda: "revoked: 3" in caplog.text and "reloaded trust store" in caplog.text)
+    assert [gets_in(broker, party) for party in (bad, worse, successor.issue("good"))] == [False, False, True]
+
+
+def test_revoking_a_ca_cuts_off_all_beneath_it_and_so_does_its_earlier_end(root, start, connect):
+    lower = (upper := root.issue("Upper", IS_CA, SIGNS)).issue("Lower", IS_CA, SIGNS)
+    TRUSTED.write_bytes(root.pem + upper.pem + lower.pem)
+    broker = start(line=TLS)
+    deep, direct = (connect(broker, tls=issuer.issue("pump").context()) for issuer in (lower, root))
+    CRL.write_bytes(root.crl(upper))
+    assert_cut(deep, "is from a CA that has been revoked")
+    TRUSTED.write_bytes(authority("Root", key=root.key, life=(-DAY, 2)).pem)
+    assert_cut(direct, "is from a CA that has expired")
+
+
+def test_each_listeners_list_is_remembered(root, start):
+    Path("other").mkdir()
+    for folder in ("certs", "other"):
+        Path(folder, "ca.pem").write_bytes(root.pem)
+        Path(folder, "crl.pem").write_bytes(root.crl())
+    line = f"{TLS} -t other/ca.pem + {TLS}"
+    start(line=line).stop()
+    CRL.unlink()
+    with pytest.raises(ConfigError, match=f"{CRL}, which is missing"):
+        start(line=line)
+    start(line=line, switches="--crl none").stop()
+    start(line=line)
+
+
+def test_name_with_an_unusual_space_is_an_identity(root, start, gets_in):
+    assert gets_in(start(line=TLS), root.issue("山田\u3000太郎"))
+
+
+def test_revoke_warns_if_the_broker_reads_another_list(certs, cli):
+    Path("broker.ini").write_text("SSLListener -t trusted.pem")
+    assert "give it --crl certs/crl.pem" in cli("certs", "revoke", "client").stderr
 
 
 def test_log_warns_ahead_of_every_expiry_and_again_later(root, start, connect, caplog, monkeypatch):

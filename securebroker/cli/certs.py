@@ -121,8 +121,12 @@ def revoke(
     \b
       securebroker certs revoke pump-7
     """
+    from ..client.discovery import listeners_without
+
     for revoked in _authority(folder).revoke(names):
         say(str(revoked))
+    crl = folder / "crl.pem"
+    warn_of([f"the listener at {url} does not read this list; give it --crl {crl}" for url in listeners_without(crl)])
 
 
 @app.command("export")

@@ -11,7 +11,7 @@ import typer
 from ..errors import ConfigError, SecureBrokerError
 from ..logs import quoted
 from .options import AsJson, Connection, with_groups
-from .output import say, say_json
+from .output import remark, say, say_json
 
 app = typer.Typer()
 
@@ -27,7 +27,7 @@ def passwd(
     \b
       securebroker passwd users.txt pump-7
     """
-    from ..security.passwords import check_name, set_password
+    from ..security.passwords import check_name, read_passwords, set_password
 
     if delete:
         if not set_password(file, name, None):
@@ -36,6 +36,11 @@ def passwd(
     else:
         check_name(name)
         say(f"{'Changed' if set_password(file, name, _new_password()) else 'Added'} {quoted(name)} in {file}")
+    try:
+        if not read_passwords(file):
+            remark("warning: a running broker takes a file with no names only on 'securebroker reload' or SIGHUP")
+    except ConfigError as error:
+        raise ConfigError(f"a broker will not take this file until it is mended: {error}") from None
 
 
 def _new_password() -> bytes:

@@ -85,3 +85,13 @@ def _named(folder: Path, name: str) -> Path:
     advice = "make it with 'securebroker certs issue NAME', or give --cert"
     read_bytes(path, f"the certificate for {quoted(name)}", if_missing=advice)
     return path
+
+
+def listeners_without(crl: Path) -> list[str]:
+    """The TLS listeners of ./broker.ini, if none of them reads this revocation list."""
+    try:
+        secure = [(each.local_url, each.tls.crl.path) for each in load_settings([]).listeners if each.tls]
+    except ConfigError:
+        return []
+    is_read = any(path and os.path.realpath(path) == os.path.realpath(crl) for _, path in secure)
+    return [] if is_read else [url for url, _ in secure]

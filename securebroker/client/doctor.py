@@ -62,11 +62,12 @@ def _files(route: Route, endpoint: Endpoint) -> Iterator[Step]:
     if not endpoint.context:
         yield Step("ok", "files", "none are needed, as mqtt:// has no TLS")
         return
-    trusted = "only the broker's own certificate" if endpoint.pins else route.ca or "the system's CAs"
-    yield Step("ok", "files", f"it trusts {trusted}")
+    pinned = (subject_of(parse(der, Path("the pin"))) for der in sorted(endpoint.pins))
+    trusted = f"only a broker that is {' or '.join(pinned)}" if endpoint.pins else route.ca or "the system's CAs"
+    yield Step("ok", "files", f"the client trusts {trusted}")
     if (own := endpoint.certificate) is None:
         outcome: Literal["ok", "warning"] = "ok" if route.username else "warning"
-        yield Step(outcome, "files", "it has no certificate, so it needs a listener that takes passwords")
+        yield Step(outcome, "files", "the client has no certificate, so it needs a listener that takes passwords")
         return
     yield Step("ok", "files", f"{route.cert} goes with its key: {_describe(own)}")
     yield from _dates("files", own)
@@ -106,11 +107,12 @@ def _handshake(endpoint: Endpoint) -> Iterator[Step]:
 
 def _rights(asker: Administrator, topic: str | None) -> Iterator[Step]:
     answer = asker.ask("access/check", topic=topic)
-    yield Step("ok", "login", f"it is {quoted(answer['identity'])}{', an administrator' * answer['admin']}")
+    yield Step("ok", "login", f"the client is {quoted(answer['identity'])}{', an administrator' * answer['admin']}")
     verdicts = {verb: answer[verb] for verb in ("publish", "subscribe") if verb in answer}
     is_shut_out = not any(verdict["allowed"] for verdict in verdicts.values())
+    caveat = "" if "publish" in answer else ", and gets those of its topics that are granted"
     for verb, verdict in verdicts.items():
         if verdict["allowed"]:
-            yield Step("ok", "access", f"it may {verb} to {quoted(topic or '')}")
+            yield Step("ok", "access", f"the client may {verb} to {quoted(topic or '')}{caveat}")
         else:
             yield Step("failed" if is_shut_out else "warning", "access", verdict["reason"])

@@ -26,7 +26,7 @@ _PASSING_CODES = {
 }
 _LASTING_ALERTS = {
     "CERTIFICATE_REQUIRED": "it admits only clients with a certificate; give one (cert=, --cert)",
-    "UNKNOWN_CA": "it does not trust the CA that signed this client's certificate",
+    "UNKNOWN_CA": "it does not trust this client's certificate or its CA; any intermediate goes in the same file",
     "CERTIFICATE_EXPIRED": "this client's certificate has expired; 'securebroker certs renew NAME' renews it",
     "CERTIFICATE_REVOKED": "this client's certificate is revoked",
     "UNSUPPORTED_CERTIFICATE": "this certificate is not one for a client",

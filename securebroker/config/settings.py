@@ -31,6 +31,8 @@ class TlsFiles:
     key_pass: Secret | None = None
     protocols: tuple[str, ...] = PROTOCOLS
     ciphers: tuple[str, ...] = ()
+    issuers: tuple[str, ...] = ()
+    """The CNs of those in the trust store that are CAs although nothing shows it."""
     crl: OptionalFile = OptionalFile()
 
 

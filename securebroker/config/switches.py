@@ -75,6 +75,7 @@ SWITCHES = (
     Switch(("-kp", "--keyPass"), "tls", "key_pass", str, "Their password, env:NAME or file:PATH"),
     Switch(("-pr", "--protocol"), "tls", "protocols", _protocols, "TLSv1.2, TLSv1.3 or both (both)"),
     Switch(("-c", "--cipher"), "tls", "ciphers", _names, "Suites for TLS 1.2 (forward-secret AEAD)"),
+    Switch(("--issuer",), "tls", "issuers", str, "CN of a trusted CA that has no key usage; repeatable", repeats=True),
     Switch(("--crl",), "tls", "crl", str, "Revocation list, or none (crl.pem beside -t)"),
     Switch(("--passwords",), "listener", "passwords", Path, "File of logins for clients with no certificate"),
     Switch(("--access",), "broker", "access", str, "Who may use which topics, or none (access.ini)"),

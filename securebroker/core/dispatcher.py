@@ -109,7 +109,7 @@ class Dispatcher:
                 if stop_when_full and verdicts[-1].code == Reason.QUOTA_EXCEEDED:
                     break
                 continue
-            if route is not run_route and (run_route is None or route.streams != run_route.streams):
+            if route is not run_route and (run_route is None or not route.leads_where(run_route)):
                 self._dispatch(run, run_route)
                 run, run_route = [], route
             run.append(message)

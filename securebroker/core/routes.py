@@ -5,7 +5,7 @@ from msgspec import Struct
 from ..constraints import Constraints, Rule
 from ..logs import quoted
 from ..mqtt.reasons import Reason
-from ..security.access import VERBS, Access, Permit
+from ..security.access import Access, Permit
 from ..topics import has_wildcards, topic_problem
 from .delivery import Interest
 from .streams import Stream, Streams, Subscriber
@@ -32,6 +32,10 @@ class Route(Struct):
     streams: list[Stream]
     audience: list[tuple[Subscriber, Interest]]
     """The connected subscribers that may read it."""
+
+    def leads_where(self, other: "Route") -> bool:
+        """Under access rules, topics with the same streams can have different audiences."""
+        return self.streams == other.streams and (not self.readers or self.audience == other.audience)
 
 
 class Routes:
@@ -60,7 +64,8 @@ class Routes:
         for stream in streams:
             for cursor in stream.readers:
                 interests.setdefault(cursor.subscriber, []).append(cursor.interest)
-        writers, readers = (self.access.permit(verb, topic) if self.access else None for verb in VERBS[:2])
+        writers = self.access.permit("publish", topic) if self.access else None
+        readers = self.access.permit("subscribe", topic) if self.access else None
         audience = [
             (subscriber, Interest.merge(overlapping))
             for subscriber, overlapping in interests.items()

@@ -1,6 +1,5 @@
 """What can be told of a certificate by looking at it."""
 
-import re
 from collections.abc import Iterator
 from datetime import UTC, datetime
 
@@ -12,8 +11,6 @@ from .identity import ANONYMOUS
 from .pem import common_name, extension
 
 WARN_AHEAD_S = 30 * 86400  # or a quarter of its life, for a certificate that is renewed often
-
-_CALLED_A_CA = re.compile(r"(?<![A-Z])CA(?![A-Za-z])|(?i:\bca\b|root|authority)")
 
 
 def identity_of(certificate: x509.Certificate) -> str | None:
@@ -39,8 +36,7 @@ def is_meant_to_issue(certificate: x509.Certificate) -> bool:
     """`openssl req -x509` marks whatever it makes as a CA, so that mark alone does not tell a CA from a device."""
     if usage := extension(certificate, x509.KeyUsage):
         return could_issue(certificate) and usage.key_cert_sign
-    is_self_signed = certificate.subject == certificate.issuer
-    return could_issue(certificate) and (not is_self_signed or bool(_CALLED_A_CA.search(common_name(certificate))))
+    return could_issue(certificate) and certificate.subject != certificate.issuer
 
 
 def serves(certificate: x509.Certificate, purpose: x509.ObjectIdentifier) -> bool:
@@ -52,6 +48,10 @@ def show_time(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
 
 
+def warning_time(start: float, end: float) -> float:
+    return end - min(WARN_AHEAD_S, (end - start) / 4)
+
+
 def date_trouble(certificate: x509.Certificate, now: float) -> str | None:
     """Completes "the certificate ...", if it is out of date or soon will be."""
     start, end = certificate.not_valid_before_utc.timestamp(), certificate.not_valid_after_utc.timestamp()
@@ -59,7 +59,7 @@ def date_trouble(certificate: x509.Certificate, now: float) -> str | None:
         return f"is not valid before {show_time(start)}; check the clocks"
     if now > end:
         return f"expired on {show_time(end)}; renew it"
-    return f"expires on {show_time(end)}; renew it" if end - now < min(WARN_AHEAD_S, (end - start) / 4) else None
+    return f"expires on {show_time(end)}; renew it" if now > warning_time(start, end) else None
 
 
 def unfit_for_a_broker(certificate: x509.Certificate) -> Iterator[str]:
@@ -69,5 +69,6 @@ def unfit_for_a_broker(certificate: x509.Certificate) -> Iterator[str]:
     if not extension(certificate, x509.SubjectAlternativeName):
         yield (
             "has no subject alternative name (SAN), so clients that check the host name will refuse it unless they "
-            "pin it; reissue it with one, as 'securebroker certs init --host NAME --force' does"
+            "pin it; reissue it with one, as 'securebroker certs init --host NAME --force' "
+            "or keytool's -ext SAN=dns:NAME does"
         )

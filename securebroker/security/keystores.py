@@ -33,7 +33,7 @@ class Password(NamedTuple):
 
     def error(self, path: Path) -> ConfigError:
         problem = "needs a password" if self.text is None else "does not open with the password given"
-        return ConfigError(f"{path.absolute()} {problem}, or is damaged; give the right one with {self.setting}")
+        return ConfigError(f"{path.absolute()} {problem}, or is damaged; {self.setting} gives one for all files")
 
 
 class KeyPair(NamedTuple):
@@ -64,17 +64,19 @@ def read_key_pair(path: Path, key_path: Path | None, password: Password) -> KeyP
     return KeyPair(key, _chain(own, certificates), is_store and password.text is None)
 
 
-def read_trusted(path: Path, password: Password, *, or_issuers: bool = False) -> list[bytes]:
+def read_trusted(
+    path: Path, password: Password, *, or_issuers: bool = False, may_be_empty: bool = False
+) -> list[bytes]:
     """As DER. The chain of a store's own key is not trusted, but with `or_issuers` stands in if nothing else is."""
     data = read_bytes(path, "the CA file", if_missing=_HOW_TO_MAKE)
     if not _is_store(data, path):
-        return _plain_certificates(data, path)
+        return [] if may_be_empty and not data.strip() else _plain_certificates(data, path)
     if data.startswith(jks.MAGIC):
         store = _jks(data, path)  # as in Java, its certificates can be read with no password
         trusted, issuers = store.trusted, [der for entry in store.keys for der in entry.chain[1:]]
     else:
         trusted, issuers = _p12_trusted(_p12(data, path, password))
-    if found := trusted or (issuers if or_issuers else []):
+    if (found := trusted or (issuers if or_issuers else [])) or may_be_empty:
         return found
     raise ConfigError(f"{path.absolute()} holds no trusted certificate; add one with 'keytool -importcert'")
 
@@ -118,7 +120,8 @@ def _is_store(data: bytes, path: Path) -> bool:
 def _plain_certificates(data: bytes, path: Path) -> list[bytes]:
     if certificates := pem_blocks(data, path, "CERTIFICATE"):
         return certificates
-    raise ConfigError(f"{path.absolute()} holds no certificate in PEM, PKCS#12 or JKS form; {_HOW_TO_MAKE}")
+    advice = "this is a key, which goes with --key" if b"PRIVATE KEY-----" in data else _HOW_TO_MAKE
+    raise ConfigError(f"{path.absolute()} holds no certificate in PEM, PKCS#12 or JKS form; {advice}")
 
 
 def _key_beside(path: Path) -> Path:
@@ -127,7 +130,7 @@ def _key_beside(path: Path) -> Path:
 
 
 def _plain_key(path: Path, password: Password) -> PrivateKeyTypes:
-    data = read_bytes(path, "the key file", if_missing=_HOW_TO_MAKE)
+    data = read_bytes(path, "the key file", if_missing="if the key is elsewhere, give it with --key")
     load: Callable[..., PrivateKeyTypes] = load_der_private_key
     if b"PRIVATE KEY-----" in data.replace(b"\0", b""):
         load, data = load_pem_private_key, decode(data, str(path)).encode() if b"\0" in data[:4] else data
@@ -161,8 +164,13 @@ def _jks_pair(data: bytes, path: Path, password: Password) -> tuple[PrivateKeyTy
     if len(store.keys) != 1:
         aliases = printable(", ".join(entry.alias for entry in store.keys) or "none")
         raise ConfigError(f"{path.absolute()} must hold exactly one key, and has: {aliases}; see 'keytool -list'")
+    key = store.keys[0].unseal(text)
+    if store.is_sealed_by(text) and not key:
+        raise ConfigError(
+            f"the key in {path.absolute()} has a password of its own; 'keytool -keypasswd' can make it the store's"
+        )
     with suppress(ValueError, TypeError, UnsupportedAlgorithm):
-        if store.is_sealed_by(text) and (key := store.keys[0].unseal(text)):
+        if store.is_sealed_by(text) and key:
             return load_der_private_key(key, None), [parse(der, path) for der in store.keys[0].chain]
     raise password.error(path)
 
@@ -182,12 +190,10 @@ def _p12_pair(data: bytes, path: Path, password: Password) -> tuple[PrivateKeyTy
 
 
 def _p12_trusted(store: pkcs12.PKCS12KeyAndCertificates) -> tuple[list[bytes], list[bytes]]:
-    """The library lists both together. A trusted entry has an alias; an issuer has none, or its subject for one."""
+    """The library lists both together. Where an issuer is a trusted entry too, keytool writes it twice."""
     others = [entry.certificate for entry in store.additional_certs]
     issuers = _chain(store.cert.certificate, others)[1:] if store.cert else []
-    trusted = [
-        entry.certificate
-        for entry in store.additional_certs
-        if entry.certificate not in issuers or (entry.friendly_name and b"=" not in entry.friendly_name)
-    ]
+    # The issuers of any other key have no alias, or their subject for one.
+    entries = (e.certificate for e in store.additional_certs if not store.key or b"=" not in (e.friendly_name or b"="))
+    trusted = [each for each in entries if others.count(each) > issuers.count(each)]
     return [each.public_bytes(Encoding.DER) for each in trusted], [each.public_bytes(Encoding.DER) for each in issuers]

@@ -10,6 +10,9 @@ from collections.abc import Callable
 from hmac import compare_digest
 from pathlib import Path
 
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
+
 from ..config.text import read_text
 from ..errors import ConfigError
 from ..logs import quoted
@@ -25,25 +28,25 @@ def _bytes(text: str) -> bytes:
     return b64decode(text.rstrip("=") + "==")
 
 
-def _scrypt(password: bytes, salt: bytes, log_cost: str, r: str, p: str) -> bytes:
+def _scrypt(password: bytes, salt: bytes, length: int, log_cost: str, r: str, p: str) -> bytes:
     return hashlib.scrypt(
-        password, salt=salt, n=2 ** int(log_cost), r=int(r), p=int(p), maxmem=MAX_HASH_BYTES, dklen=32
+        password, salt=salt, n=2 ** int(log_cost), r=int(r), p=int(p), maxmem=MAX_HASH_BYTES, dklen=length
     )
 
 
-def _argon2(password: bytes, salt: bytes, memory: str, passes: str, lanes: str) -> bytes:
-    from cryptography.hazmat.primitives.kdf.argon2 import Argon2id
-
+def _argon2(password: bytes, salt: bytes, length: int, memory: str, passes: str, lanes: str) -> bytes:
     kib = min(int(memory), MAX_HASH_BYTES // 1024)
-    return Argon2id(salt=salt, length=32, iterations=int(passes), lanes=int(lanes), memory_cost=kib).derive(password)
+    return Argon2id(salt=salt, length=length, iterations=int(passes), lanes=int(lanes), memory_cost=kib).derive(
+        password
+    )
 
 
 _SCHEMES: dict[re.Pattern[str], Callable[..., bytes]] = {
     re.compile(rf"{head}\${_BASE64}\${_BASE64}"): derive
     for head, derive in (
         (r"\$scrypt\$ln=(\d\d?),r=(\d\d?),p=(\d\d?)", _scrypt),
-        (r"\$6", lambda password, salt: hashlib.sha512(password + salt).digest()),
-        (r"\$7\$(\d{1,7})", lambda password, salt, rounds: hashlib.pbkdf2_hmac("sha512", password, salt, int(rounds))),
+        (r"\$6", lambda password, salt, _: hashlib.sha512(password + salt).digest()),
+        (r"\$7\$(\d{1,7})", lambda password, salt, _, n: hashlib.pbkdf2_hmac("sha512", password, salt, int(n))),
         (r"\$argon2id\$v=19\$m=(\d{1,7}),t=(\d\d?),p=(\d\d?)", _argon2),
     )
 }
@@ -51,7 +54,7 @@ _SCHEMES: dict[re.Pattern[str], Callable[..., bytes]] = {
 
 def make_hash(password: bytes) -> str:
     salt = secrets.token_bytes(16)
-    digest = _scrypt(password, salt, str(LOG_COST), "8", "1")
+    digest = _scrypt(password, salt, 32, str(LOG_COST), "8", "1")
     return f"$scrypt$ln={LOG_COST},r=8,p=1${b64encode(salt).decode()}${b64encode(digest).decode()}"
 
 
@@ -61,8 +64,8 @@ def verify(password: bytes, hashed: str) -> bool:
         if parts := scheme.fullmatch(hashed):
             *costs, salt, digest = parts.groups()
             try:
-                return compare_digest(derive(password, _bytes(salt), *costs), _bytes(digest))
-            except (ValueError, TypeError, OverflowError):
+                return compare_digest(derive(password, _bytes(salt), len(_bytes(digest)), *costs), _bytes(digest))
+            except (ValueError, TypeError, OverflowError, MemoryError, UnsupportedAlgorithm):
                 break
     return False
 
@@ -100,7 +103,7 @@ def check_name(name: str) -> None:
 
 def set_password(path: Path, name: str, password: bytes | None) -> bool:
     """None removes the name. Other lines stay as they are. Returns whether the name was there."""
-    path = path.resolve()
+    path = Path(os.path.realpath(path))
     existed = os.path.exists(path)
     lines = read_text(path, "the password file").splitlines() if existed else []
     if any(entry and not entry[1] for entry in map(_entry, lines)):

@@ -37,6 +37,7 @@ def blocks(text: str, label: str) -> list[bytes]:
 def parse_certificate(der: bytes) -> x509.Certificate:
     certificate = x509.load_der_x509_certificate(der)
     _ = certificate.subject, certificate.issuer, certificate.extensions, certificate.public_key()  # parsed on first use
+    _ = certificate.not_valid_before_utc, certificate.not_valid_after_utc
     return certificate
 
 

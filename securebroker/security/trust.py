@@ -4,30 +4,22 @@ OpenSSL judges only once, skips that for a resumed session, lets a pinned certif
 everybody once a CRL is out of date.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
 
 from ..config.text import read_bytes
 from ..errors import ConfigError
 from ..logs import quoted
-from .certificates import (
-    WARN_AHEAD_S,
-    could_issue,
-    date_trouble,
-    is_meant_to_issue,
-    show_time,
-    subject_of,
-)
+from .certificates import could_issue, date_trouble, is_meant_to_issue, show_time, subject_of, warning_time
 from .keystores import pem_blocks
-from .pem import UNREADABLE, is_issued_by
+from .pem import UNREADABLE, is_issued_by, parse_certificate
 
 
 class Link(NamedTuple):
@@ -36,6 +28,7 @@ class Link(NamedTuple):
     fingerprint: bytes
     issuer: bytes
     serial: int
+    starts: float
     expires: float
     holder: bytes = b""
     """For a CA: its name and key, which stay the same when it is renewed."""
@@ -51,6 +44,7 @@ def link_of(certificate: x509.Certificate) -> Link:
         sha256(certificate.public_bytes(Encoding.DER)).digest(),
         certificate.issuer.public_bytes(),
         certificate.serial_number,
+        certificate.not_valid_before_utc.timestamp(),
         certificate.not_valid_after_utc.timestamp(),
     )
     if not could_issue(certificate):
@@ -62,20 +56,23 @@ def link_of(certificate: x509.Certificate) -> Link:
 @lru_cache(maxsize=256)
 def issuer_link(der: bytes) -> Link:
     """Shared, as most clients have the same issuers."""
-    return link_of(x509.load_der_x509_certificate(der))
+    return link_of(parse_certificate(der))
 
 
 class TrustStore:
-    def __init__(self, certificates: Sequence[x509.Certificate], own_chain: Sequence[x509.Certificate]) -> None:
-        """What issued the broker's `own_chain`, or another entry, is a CA whatever it looks like."""
+    def __init__(self, certificates: Sequence[x509.Certificate], is_issuer: Callable[[x509.Certificate], bool]) -> None:
+        """`is_issuer` decides for an entry that could be a CA or a device, and that issued no other entry."""
         self.certificates = certificates
         self.authorities: dict[bytes, Link] = {}
         self.pins: set[bytes] = set()
-        issued = [each for each in (*own_chain, *certificates) if each.issuer != each.subject]
+        self._parents: dict[bytes, Link] = {}
+        issued = [each for each in certificates if each.issuer != each.subject]
         for certificate in sorted(certificates, key=lambda each: each.not_valid_after_utc):
             link = link_of(certificate)
-            if is_meant_to_issue(certificate) or (link.holder and any(is_issued_by(c, certificate) for c in issued)):
+            children = [link_of(each) for each in issued if is_issued_by(each, certificate)] if link.holder else []
+            if is_meant_to_issue(certificate) or children or (link.holder and is_issuer(certificate)):
                 self.authorities[link.holder] = link
+                self._parents |= {child.fingerprint: link for child in children}
             else:
                 self.pins.add(link.fingerprint)
 
@@ -85,15 +82,22 @@ class TrustStore:
     def named(self, name: bytes) -> list[Link]:
         return [link for link in self.authorities.values() if link.holder.startswith(name)]
 
+    def anchored(self, chain: Chain) -> Chain:
+        """Up to its first certificate that is in the store, and with today's version of that."""
+        if chain[0].fingerprint in self.pins:
+            return chain[:1]
+        top = next((n for n, link in enumerate(chain) if link.holder in self.authorities), None)
+        return chain if top is None else (*chain[:top], self.authorities[chain[top].holder])
+
+    def to_the_root(self, chain: Chain) -> Chain:
+        while (parent := self._parents.get(chain[-1].fingerprint)) and parent not in chain:
+            chain = (*chain, parent)
+        return chain
+
     def doubts(self, now: float) -> Iterator[str]:
         for certificate in self.certificates:
             if trouble := date_trouble(certificate, now):
                 yield f"the certificate of {subject_of(certificate)} {trouble}"
-            if (link := link_of(certificate)).holder and link.fingerprint in self.pins:
-                yield (
-                    f"{subject_of(certificate)} is taken for a pinned client, so what it signs is refused; "
-                    "if it is a CA, reissue it with keyUsage=keyCertSign,cRLSign"
-                )
 
 
 class Crl:
@@ -101,25 +105,34 @@ class Crl:
         self.issuer = crl.issuer.public_bytes()
         self.issuer_name = quoted(crl.issuer.rfc4514_string())
         self.serials = frozenset(entry.serial_number for entry in crl)
+        self.made = crl.last_update_utc.timestamp()
+        self._due = crl.next_update_utc.timestamp() if crl.next_update_utc else math.inf
         self._crl = crl
         self._signers: dict[bytes, bool] = {}
 
     def is_signed_by(self, authority: Link) -> bool:
         if authority.holder not in self._signers:
-            self._signers[authority.holder] = False
-            with suppress(TypeError, ValueError, UnsupportedAlgorithm):
-                if authority.certificate and authority.holder.startswith(self.issuer):
-                    self._signers[authority.holder] = self._crl.is_signature_valid(authority.certificate.public_key())  # type: ignore[arg-type]
+            key: Any = authority.certificate and authority.certificate.public_key()
+            try:
+                is_signed = authority.holder.startswith(self.issuer) and self._crl.is_signature_valid(key)
+            except UNREADABLE:
+                is_signed = False
+            self._signers[authority.holder] = is_signed
         return self._signers[authority.holder]
 
+    def signer(self, store: TrustStore) -> bytes | None:
+        """Its CA's `holder`, if that is in the store."""
+        return next((link.holder for link in store.named(self.issuer) if self.is_signed_by(link)), None)
+
     def doubts(self, store: TrustStore, now: float) -> Iterator[str]:
-        if not store.named(self.issuer):
-            yield f"{self.issuer_name} is not in the trust store, so its list counts only where a client's chain has it"
-        if due := self._crl.next_update_utc:
-            left_s, life_s = due.timestamp() - now, (due - self._crl.last_update_utc).total_seconds()
-            if left_s < min(WARN_AHEAD_S, life_s / 4):
-                state = "has been out of date since" if left_s < 0 else "goes out of date on"
-                yield f"the list of {self.issuer_name} {state} {show_time(due.timestamp())}; its entries still count"
+        if not self.signer(store):
+            yield (
+                f"no CA in the trust store signed the list of {self.issuer_name}; "
+                "it counts only if that is an intermediate CA which clients send"
+            )
+        if now > warning_time(self.made, self._due):
+            state = "has been out of date since" if now > self._due else "goes out of date on"
+            yield f"the list of {self.issuer_name} {state} {show_time(self._due)}; its entries still count"
 
 
 def read_crls(path: Path, store: TrustStore) -> list[Crl]:
@@ -130,9 +143,9 @@ def read_crls(path: Path, store: TrustStore) -> list[Crl]:
         crls = []
     if not crls:
         raise ConfigError(f"{path.absolute()} holds no whole revocation list; restore it")
-    for crl in crls:
-        if (named := store.named(crl.issuer)) and not any(map(crl.is_signed_by, named)):
-            raise ConfigError(f"{path.absolute()} is not signed by {crl.issuer_name}, which it names; restore it")
+    # Beside a good list, one that does not verify may be left over from a CA's earlier key.
+    if (named := [crl for crl in crls if store.named(crl.issuer)]) and not any(crl.signer(store) for crl in named):
+        raise ConfigError(f"{path.absolute()} is not signed by {named[0].issuer_name}, which it names; restore it")
     return crls
 
 
@@ -143,20 +156,18 @@ class Objection(NamedTuple):
 
 def judge(chain: Chain, store: TrustStore, crls: Sequence[Crl], now: float) -> Objection | None:
     """The cause completes "the certificate ..."."""
-    if chain[0].fingerprint in store.pins:
-        chain = chain[:1]
-    elif (top := next((n for n, link in enumerate(chain) if link.holder in store.authorities), None)) is not None:
-        chain = (*chain[:top], store.authorities[chain[top].holder])
+    chain = store.anchored(chain)
     if any(link.fingerprint in store.pins for link in chain[1:]):
-        return Objection("untrusted", "is signed by a pinned certificate, which is no CA")
+        return Objection("untrusted", "is signed by a pinned certificate; if that is a CA, the broker needs --issuer")
     if chain[-1].fingerprint not in store.pins and chain[-1].holder not in store.authorities:
-        return Objection("untrusted", "is not from a CA in the trust store")
-    for depth, link in enumerate(chain):
+        return Objection("untrusted", "is not pinned, and not from a CA in the trust store")
+    whole = store.to_the_root(chain)
+    for depth, link in enumerate(whole):
         whose = "is from a CA that " if depth else ""
         for crl in crls:
             is_listed = link.serial in crl.serials and link.issuer == crl.issuer
-            if is_listed and any(map(crl.is_signed_by, chain[depth + 1 : depth + 2] or store.named(link.issuer))):
+            if is_listed and any(map(crl.is_signed_by, whole[depth + 1 : depth + 2] or store.named(link.issuer))):
                 return Objection("revoked", f"{whose}has been revoked")
-        if now > link.expires:
+        if now > link.expires and depth < len(chain):
             return Objection("expired", f"{whose}has expired")
     return None

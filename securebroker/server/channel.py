@@ -39,7 +39,7 @@ class Channel(asyncio.Protocol):
         self._held_input = b""
         self._busy_s = 0.0
         self._tls = TlsLayer(gate.context, gate) if gate.context else None
-        self._gate = gate
+        self.gate = gate
         self._identify = identify
         self._loop = asyncio.get_running_loop()
         self._adapter: Adapter | None = None
@@ -81,11 +81,13 @@ class Channel(asyncio.Protocol):
 
     def _begin(self, credentials: Credentials) -> None:
         self.credentials = credentials
-        self.review_at = min((link.expires for link in credentials.chain), default=math.inf)
+        self.review_at = self.gate.valid_until(credentials)
         try:
             if not credentials.objection:
                 identity = self._identify(self._transport.get_extra_info("socket"), credentials.identity)
-                if not isinstance(identity, str) or not identity.isprintable() or not identity:
+                if identity != credentials.identity and not (
+                    isinstance(identity, str) and identity and identity.isprintable()
+                ):
                     raise TypeError("identify() must return a name")
                 credentials.identity = identity
         except Exception as error:
@@ -97,21 +99,22 @@ class Channel(asyncio.Protocol):
     @property
     def needs_login(self) -> bool:
         shown = self.credentials
-        return bool(self._gate.passwords) and shown.identity == ANONYMOUS and not shown.chain and not shown.objection
+        return bool(self.gate.passwords) and shown.identity == ANONYMOUS and not shown.chain and not shown.objection
 
     async def log_in(self, name: str | None, password: bytes | None) -> None:
         """Raises Rejected."""
-        assert self._gate.passwords is not None
+        assert self.gate.passwords is not None
         try:
             address = self.peer.rpartition(":")[0]
-            hashed = await self._doorway.logins.check(self._gate.passwords.value, address, name, password)
+            hashed = await self._doorway.logins.check(self.gate.passwords.value, address, name, password)
         except Rejected as refusal:
             # A name that is not known may be a password in the wrong field.
-            known = f" for '{printable(name)}'" if name in self._gate.passwords.value and name else ""
+            known = f" ('{printable(name)}')" if name in self.gate.passwords.value and name else ""
             self._refuse(Objection("login", refusal.reason + known))
             raise
         self.credentials = Credentials(name or "", password_hash=hashed)
-        if objection := self._gate.objection_to(self.credentials):  # the file has changed meanwhile
+        if objection := self.gate.objection_to(self.credentials):  # the file has changed meanwhile
+            self._refuse(objection)
             raise Rejected(objection.cause, Reason.BAD_USER_NAME_OR_PASSWORD)
 
     def note_admission(self) -> None:
@@ -119,7 +122,8 @@ class Channel(asyncio.Protocol):
 
     def review(self) -> None:
         """Cuts off a client that is no longer trusted."""
-        if self._adapter and not self.credentials.objection and (found := self._gate.objection_to(self.credentials)):
+        self.review_at = self.gate.valid_until(self.credentials)
+        if self._adapter and not self.credentials.objection and (found := self.gate.objection_to(self.credentials)):
             self.credentials.objection = found
             self._doorway.record("cut", self.peer, *found)
             self._adapter.expel(found.cause)
@@ -173,7 +177,7 @@ class Channel(asyncio.Protocol):
         self._peer_is_done = True
         if not self._closed and self._adapter is None and self._tls and self._tls.has_begun:
             self._refuse(
-                Objection("it distrusts us", "it hung up during the TLS handshake; does it trust the broker's CA?")
+                Objection("broker refused", "it hung up during the TLS handshake; does it trust the broker's CA?")
             )
         if self._closed or self._adapter is None:
             self._closed = True

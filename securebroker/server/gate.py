@@ -1,11 +1,11 @@
 """Who gets in through one listener, and who may stay."""
 
+import math
 import ssl
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from cryptography.hazmat.primitives.serialization import Encoding
@@ -13,10 +13,10 @@ from cryptography.hazmat.primitives.serialization import Encoding
 from ..config.settings import ListenerSettings, TlsFiles
 from ..errors import ConfigError
 from ..logs import ThrottledLog, log, quoted
-from ..security.certificates import WARN_AHEAD_S, date_trouble, identity_of, show_time
+from ..security.certificates import identity_of, show_time, warning_time
 from ..security.contexts import server_context
 from ..security.identity import ANONYMOUS
-from ..security.keystores import parse
+from ..security.pem import UNREADABLE, parse_certificate
 from ..security.trust import Chain, Objection, issuer_link, judge, link_of
 from .parts import OwnCertificate, Passwords, Revocations, Trusted
 from .reload import Reloadable
@@ -45,7 +45,7 @@ class Gate:
         self.revocations: Revocations | None = None
         self.on_change: Callable[[], None] = lambda: None
         self.expiries = ThrottledLog("certificates of clients are about to expire")
-        self._warned: set[bytes] = set()
+        self.warned: set[bytes] = set()
         self._resumable: OrderedDict[bytes, Chain] = OrderedDict()
         if settings.tls:
             self._load_tls(settings.tls)
@@ -80,14 +80,14 @@ class Gate:
         if leaf is None:
             return Credentials()
         try:
-            certificate = parse(leaf, Path("the handshake"))
+            certificate = parse_certificate(leaf)
             link = link_of(certificate)
             chain = (
                 self._resumable.get(link.fingerprint, (link,))
                 if issuers is None
                 else (link, *map(issuer_link, issuers))
             )
-        except ValueError:
+        except UNREADABLE:
             return Credentials(objection=Objection("bad certificate", "its certificate is malformed"))
         if is_resumable:
             self._resumable[link.fingerprint] = chain
@@ -99,10 +99,13 @@ class Gate:
             return Credentials(objection=Objection("bad certificate", cause))
         credentials = Credentials(identity, chain)
         credentials.objection = self.objection_to(credentials)
-        trouble = None if credentials.objection else date_trouble(certificate, time.time())
-        if trouble and link.fingerprint not in self._warned and self.expiries.admits():
-            self._warn(identity, link.fingerprint, trouble)
+        if not credentials.objection:
+            self.warn_of_expiry(credentials)
         return credentials
+
+    def valid_until(self, credentials: Credentials) -> float:
+        chain = self._trusted.value.anchored(credentials.chain) if credentials.chain else ()
+        return min((link.expires for link in chain), default=math.inf)
 
     def objection_to(self, credentials: Credentials) -> Objection | None:
         """As of now."""
@@ -115,15 +118,11 @@ class Gate:
             return found and Objection(found.kind, f"the certificate of {name} {found.cause}")
         return None
 
-    def remind(self, connected: Sequence[Credentials]) -> None:
-        """Daily: a client may stay connected from long before its certificate's end."""
-        self._warned.clear()
-        for each in connected:
-            left_s = each.chain[0].expires - time.time() if each.chain else WARN_AHEAD_S
-            if left_s < WARN_AHEAD_S and each.chain[0].fingerprint not in self._warned and self.expiries.admits():
-                self._warn(each.identity, each.chain[0].fingerprint, f"expires on {show_time(each.chain[0].expires)}")
-
-    def _warn(self, identity: str, fingerprint: bytes, trouble: str) -> None:
-        if len(self._warned) < MAX_WARNED:
-            self._warned.add(fingerprint)
-        log.warning("the certificate of %s %s", quoted(identity), trouble)
+    def warn_of_expiry(self, credentials: Credentials) -> None:
+        for own in credentials.chain[:1]:
+            is_due = time.time() > warning_time(own.starts, own.expires) and own.fingerprint not in self.warned
+            if is_due and self.expiries.admits():
+                if len(self.warned) < MAX_WARNED:
+                    self.warned.add(own.fingerprint)
+                name = quoted(credentials.identity)
+                log.warning("the certificate of %s expires on %s; renew it", name, show_time(own.expires))

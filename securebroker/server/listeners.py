@@ -77,6 +77,8 @@ class Entrance:
         self.settings = settings if isinstance(self._listener, SSLListener) else replace(settings, tls=None)
         self.port = settings.port
         self.address = format_address(settings.host or ("0.0.0.0" if self.settings.tls else LOOPBACK), self.port)
+        if type(self._listener).bind not in (Listener.bind, SSLListener.bind):
+            self.address = "a socket of its own"
         self.gate = Gate(self.settings)
         self.is_loopback = False
         """Known once it is open."""
@@ -135,7 +137,7 @@ class Entrance:
         except (OSError, UnicodeError) as error:
             code = getattr(error, "errno", None) or 0
             cause = os.strerror(code) if code > 0 else "no such host; --host takes an address of this machine"
-            cause += _ADVICE.get(code, "")
+            cause += "" if self.settings.own_class else _ADVICE.get(code, "")
         except Exception as error:
             cause = f"bind() raised {error!r}"
         raise SecureBrokerError(f"cannot listen on {printable(self.address)}: {cause}")

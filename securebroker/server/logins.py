@@ -5,11 +5,14 @@ import hmac
 import secrets
 from collections import Counter, OrderedDict
 from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from ..errors import Rejected
 from ..mqtt.reasons import Reason
 from ..security.passwords import verify
+
+T = TypeVar("T")
 
 FREE_FAILURES = 3  # for one name from one address; each further one doubles the wait before the next try
 FIRST_DELAY_S, MAX_DELAY_S = 0.5, 8.0
@@ -53,20 +56,16 @@ class Logins:
         # An unknown name takes as long as a known one, so that the time does not give names away.
         hashed = hashes.get(name) or next(iter(hashes.values()), "")
         proof = self._digest(hashed.encode() + b"\0" + password)
+        # It counts as a failure from now on, or a guesser could hang up on every answer that is slow to come.
+        delay_s = min(FIRST_DELAY_S * 2 ** min(count + 1 - FREE_FAILURES, 10), MAX_DELAY_S)
+        _remember(self._failures, key, (count + 1, loop.time() + (delay_s if count + 1 >= FREE_FAILURES else 0)))
         if not (matches := name in hashes and proof in self._proven):
             async with self._lock(address):
                 matches = await loop.run_in_executor(self._thread, verify, password, hashed) and name in hashes
-        self._failures.pop(key, None)
-        if matches:
-            self._proven[proof] = None
-        else:
-            delay_s = min(FIRST_DELAY_S * 2 ** min(count + 1 - FREE_FAILURES, 10), MAX_DELAY_S)
-            self._failures[key] = count + 1, loop.time() + (delay_s if count + 1 >= FREE_FAILURES else 0)
-        for table in (self._proven, self._failures):
-            if len(table) > MAX_REMEMBERED:
-                table.popitem(last=False)
         if not matches:
             raise Rejected(_WRONG, Reason.BAD_USER_NAME_OR_PASSWORD)
+        self._failures.pop(key, None)
+        _remember(self._proven, proof, None)
         return hashed
 
     def _lock(self, key: object) -> asyncio.Lock:
@@ -74,3 +73,10 @@ class Logins:
 
     def _digest(self, data: bytes) -> bytes:
         return hmac.digest(self._pepper, data, "sha256")
+
+
+def _remember(table: OrderedDict[bytes, T], key: bytes, value: T) -> None:
+    table[key] = value
+    table.move_to_end(key)
+    if len(table) > MAX_REMEMBERED:
+        table.popitem(last=False)

@@ -54,6 +54,7 @@ class MqttAdapter:
         self._is_admin = is_admin
         self._login: asyncio.Task[None] | None = None
         self._before_login: list[mqtt.Packet] = []
+        self._is_paused_for_login = False
         self._hub = hub
         self._limits = limits
         self._faults = faults
@@ -77,10 +78,12 @@ class MqttAdapter:
         if not self._connected and self._decoder.error and data.startswith(_TLS_HELLO):
             self._decoder.error = ProtocolError("it speaks TLS, and this port is plain TCP")
         if not self._connected and (received or self._login) and self._channel.needs_login:
-            self._before_login += received  # at most one read, as reading stops
-            if not self._login:
+            self._before_login += received
+            self._login = self._login or self._loop.create_task(self._log_in(cast(mqtt.Connect, received[0])))
+            # Reading goes on if only the CONNECT has come, so that a client which gives up leaves the line.
+            if (len(self._before_login) > 1 or not received) and not self._is_paused_for_login:
+                self._is_paused_for_login = True
                 self._channel.pause_reading()
-                self._login = self._loop.create_task(self._log_in(cast(mqtt.Connect, received[0])))
             return Tally()
         return self._take(received)
 
@@ -93,7 +96,8 @@ class MqttAdapter:
         else:
             self._take(self._before_login)
         self._before_login = []
-        self._channel.resume_reading()
+        if self._is_paused_for_login:
+            self._channel.resume_reading()
 
     def _take(self, received: list[mqtt.Packet]) -> Tally:
         refused_before = self._hub.dispatcher.refused

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from cryptography.x509 import Certificate
+
 from ..config.line import first_line
 from ..config.settings import OptionalFile, Settings, TlsFiles
 from ..config.stamps import note_reading
@@ -18,6 +20,7 @@ from ..security.ciphers import choose
 from ..security.contexts import server_context
 from ..security.keystores import KeyPair, Password, parse, read_key_pair, read_trusted
 from ..security.passwords import read_passwords
+from ..security.pem import common_name, is_issued_by
 from ..security.trust import Crl, TrustStore, read_crls
 from .reload import Reloadable
 
@@ -130,13 +133,24 @@ class Trusted(Reloadable[TrustStore]):
 
     def __init__(self, files: TlsFiles, own: OwnCertificate) -> None:
         self._files, self._own = files, own
+        self._own_issuers: set[Certificate] = set()
+        self._is_running = False
         super().__init__()
+        self._is_running = True
 
     def load(self) -> TrustStore:
         path = self._files.truststore
-        return TrustStore(
-            [parse(der, path) for der in read_trusted(path, _password(self._files))], self._own.value.chain
-        )
+        found = read_trusted(path, _password(self._files), may_be_empty=self._is_running)
+        return TrustStore([parse(der, path) for der in found], self._is_issuer)
+
+    def _is_issuer(self, certificate: Certificate) -> bool:
+        if any(each != certificate and is_issued_by(each, certificate) for each in self._own.value.chain):
+            self._own_issuers.add(certificate)  # for the rest of this run, whoever issues the broker's next
+        return certificate in self._own_issuers or common_name(certificate) in self._files.issuers
+
+    def vet(self, fresh: TrustStore) -> None:
+        if not fresh.certificates:
+            raise ConfigError(f"{self._files.truststore} trusts nobody any more; {_IF_MEANT}")
 
     def report(self) -> Report:
         path = self._files.truststore
@@ -157,14 +171,22 @@ class Revocations(Reloadable[list[Crl]]):
         with suppress(ConfigError):  # a new CA may have come together with its list
             store = self._trusted.load()
         fresh = read_crls(self.file.path, store)
+        signers = {crl.signer(store) for crl in fresh}
         for crl in self.value:
-            if crl.serials and store.named(crl.issuer) and crl.issuer not in {each.issuer for each in fresh}:
+            if crl.serials and (signer := crl.signer(store)) and signer not in signers:
                 raise ConfigError(f"{self.file.path} no longer has the list of {crl.issuer_name}; restore that")
         return fresh
 
+    def vet(self, fresh: list[Crl]) -> None:
+        for crl in self.value:
+            theirs = [each for each in fresh if each.issuer == crl.issuer]
+            is_newer = any(each.made > crl.made for each in theirs)
+            if theirs and not is_newer and crl.serials.difference(*(each.serials for each in theirs)):
+                raise ConfigError(f"{self.file.path} is older, and would let revoked clients back in; {_IF_MEANT}")
+
     def report(self) -> Report:
         if not self.value:
-            return "", ()
+            return f"revocation list: none{f', as there is no {self.file.path}' if self.file.path else ''}", ()
         path, count = self.file.path, sum(len(crl.serials) for crl in self.value)
         doubts = [f"{path}: {doubt}" for crl in self.value for doubt in crl.doubts(self._trusted.value, time.time())]
         return f"revocation list: {path} (revoked: {count})", doubts

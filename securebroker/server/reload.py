@@ -91,7 +91,7 @@ class Reloadable(Generic[T]):
             log.debug("loading the %s failed", self.name, exc_info=True)
             return Outcome(self.name, False, f"loading raised {error!r}")
         self.value = fresh
-        detail, warnings = self.report()
+        detail, warnings = self.report()  # which may use nothing that `load` has not read in full
         return Outcome(self.name, True, detail, [*(await self.on_change(fresh) if self.on_change else ()), *warnings])
 
     def _doubt_new_files(self, watched: Stamps) -> None:

@@ -50,7 +50,7 @@ class Service:
     def _in_force(self) -> Iterator[str]:
         if self.settings.source:
             yield f"configuration: {self.settings.source}"
-        yield from filter(None, (part.report()[0] for part in self._gate_parts))
+        yield from dict.fromkeys(part.report()[0] for part in self._gate_parts)
         yield self._access.report()[0] or "no access rules: every admitted client may use every topic"
 
     def describe(self) -> Iterator[str]:
@@ -80,7 +80,7 @@ class Service:
         store = SqliteStore(self.settings.data)
         try:
             snapshot = await store.open()
-            safeguards = Safeguards(self._access, self.listeners, snapshot.safeguards)
+            safeguards = Safeguards(self._access, self.listeners, snapshot.safeguards, self.settings.base)
             for line in (*self._in_force(), self._rules.report()[0]):
                 log.info("%s", line)
             log_warnings(self.warnings)
@@ -150,7 +150,10 @@ class Service:
         while True:
             await asyncio.sleep(REMINDER_S)
             log_warnings([warning for part in self._gate_parts for warning in part.report()[1]])
-            self.listeners[0].gate.remind([channel.credentials for channel in doorway.channels])
+            for listener in self.listeners:
+                listener.gate.warned.clear()
+            for channel in doorway.channels:  # a client may stay connected from long before its certificate's end
+                channel.gate.warn_of_expiry(channel.credentials)
 
     def _stop_accepting(self, doorway: Doorway) -> None:
         doorway.accepting = False

@@ -13,8 +13,8 @@ RECORD_BYTES = 16384  # the most plain text that one TLS record holds
 SLICE_BYTES = 65536  # a BIO never shrinks, so large data passes through it in slices
 
 _PLAIN_TEXT = Objection("plain text", "it speaks plain text, and this port needs TLS")
-_UNTRUSTED = Objection("untrusted", "its certificate is not from a CA in the trust store")
-_DISTRUST = "it distrusts us"
+_UNTRUSTED = Objection("untrusted", "its certificate is not from a CA in the trust store, or lacks its intermediate")
+_DISTRUST = "broker refused"
 _BY_REASON = {
     "PEER_DID_NOT_RETURN_A_CERTIFICATE": Objection(
         "no certificate", "it showed no certificate; 'securebroker certs issue NAME' makes one"
@@ -58,7 +58,8 @@ class TlsLayer:
         self._gate = gate
         self.credentials: Credentials | None = None
         """Set when the handshake has succeeded."""
-        self.has_begun = self.ended = False
+        self.has_begun = False
+        self.ended = False
         """The peer has said that it will send no more."""
         self._incoming = ssl.MemoryBIO()
         self._outgoing = ssl.MemoryBIO()

@@ -131,7 +131,7 @@ BEGIN
     UPDATE dead_letter_total SET count = count - 1, bytes = bytes - old.size WHERE kind = old.kind;
 END;
 
--- What the broker has run with, and does not start without unless it is told to: 'access' and 'crl'.
+-- What the broker has run with, and does not start without unless it is told to: 'access', 'crl', and 'crl PATH'.
 CREATE TABLE safeguard (
     name TEXT PRIMARY KEY
 ) WITHOUT ROWID;
