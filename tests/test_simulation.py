@@ -11,6 +11,7 @@ import sqlite3
 from collections import defaultdict
 from importlib.resources import files
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support.raw import props
@@ -66,7 +67,8 @@ class SlowStore:
 class Link:
     """Stands in for a channel. What is on it when it is cut is lost."""
 
-    peer, credentials, needs_login, held_until = "memory", Credentials("me"), False, 0
+    visitor = SimpleNamespace(peer="memory", credentials=Credentials("me"), needs_login=False)
+    held_until = 0
 
     def __init__(self, hub):
         self.up, self.down, self.decoder = bytearray(), bytearray(), Decoder(mqtt.V5)

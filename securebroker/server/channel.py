@@ -1,21 +1,16 @@
 """One accepted socket as a stream of plain bytes: TLS if the listener has it, and few, large writes."""
 
 import asyncio
-import math
-from collections.abc import Callable
 from time import perf_counter
-from typing import Any, cast
+from typing import cast
 
 from ..config.settings import format_address
-from ..errors import Rejected
-from ..logs import printable
-from ..mqtt.reasons import Reason
-from ..security.identity import ANONYMOUS
 from ..security.trust import Objection
 from .brake import Brake
 from .doorway import Adapter, Doorway
 from .gate import Credentials, Gate
 from .tls import TlsFailure, TlsLayer
+from .visitor import Identify, Visitor
 
 HANDSHAKE_TIMEOUT_S = 10.0  # a peer that has not finished TLS by then is cut off
 LINGER_S = 2.0  # how long a closed connection's peer gets to read our last words
@@ -26,11 +21,8 @@ TURN_S = 0.005  # and after this much work on one connection, the others have th
 
 
 class Channel(asyncio.Protocol):
-    def __init__(self, doorway: Doorway, gate: Gate, identify: Callable[[Any, str], str]) -> None:
-        self.peer = "this machine"
-        self.credentials = Credentials()
-        self.review_at = math.inf
-        """When a certificate of its client expires."""
+    def __init__(self, doorway: Doorway, gate: Gate, identify: Identify) -> None:
+        self.visitor = Visitor(doorway, gate, identify)
         self.congested = False
         self.held_until = 0.0
         """The loop's time up to which the peer's input waits for its turn."""
@@ -39,8 +31,6 @@ class Channel(asyncio.Protocol):
         self._held_input = b""
         self._busy_s = 0.0
         self._tls = TlsLayer(gate.context, gate) if gate.context else None
-        self.gate = gate
-        self._identify = identify
         self._loop = asyncio.get_running_loop()
         self._adapter: Adapter | None = None
         self._timer: asyncio.TimerHandle | None = None
@@ -54,7 +44,7 @@ class Channel(asyncio.Protocol):
         self._transport = cast(asyncio.Transport, transport)
         self._transport.set_write_buffer_limits(high=CONGESTED_BYTES)
         if isinstance(address := transport.get_extra_info("peername"), tuple):
-            self.peer = format_address(address[0].removeprefix("::ffff:"), address[1])
+            self.visitor.peer = format_address(address[0].removeprefix("::ffff:"), address[1])
         doorway = self._doorway
         if not doorway.accepting or not self._find_room():
             self.abort()
@@ -63,7 +53,7 @@ class Channel(asyncio.Protocol):
         doorway.strangers[self] = None
         doorway.empty.clear()
         if self._tls is None:
-            self._begin(self.credentials)
+            self._begin(Credentials())
         else:
             self._timer = self._loop.call_later(HANDSHAKE_TIMEOUT_S, self._handshake_timed_out)
 
@@ -73,59 +63,24 @@ class Channel(asyncio.Protocol):
         if doorway.max_connections is None or len(doorway.channels) < doorway.max_connections:
             return True
         loser = next(iter(doorway.strangers), self)
-        loser._refuse(Objection("no room", f"{doorway.max_connections} connections are open; see --max-connections"))
+        loser.visitor.refuse(
+            Objection("no room", f"{doorway.max_connections} connections are open; see --max-connections")
+        )
         if loser is not self:
             del doorway.strangers[loser]
             loser.abort()
         return loser is not self
 
     def _begin(self, credentials: Credentials) -> None:
-        self.credentials = credentials
-        self.review_at = self.gate.valid_until(credentials)
-        try:
-            if not credentials.objection:
-                identity = self._identify(self._transport.get_extra_info("socket"), credentials.identity)
-                if identity != credentials.identity and not (
-                    isinstance(identity, str) and identity and identity.isprintable()
-                ):
-                    raise TypeError("identify() must return a name")
-                credentials.identity = identity
-        except Exception as error:
-            credentials.objection = Objection("listener", f"the listener refused it: {printable(str(error))}")
-        if credentials.objection:
-            self._refuse(credentials.objection)
+        self.visitor.show(credentials, self._transport.get_extra_info("socket"))
         self._adapter = self._doorway.adapt(self)
-
-    @property
-    def needs_login(self) -> bool:
-        shown = self.credentials
-        return bool(self.gate.passwords) and shown.identity == ANONYMOUS and not shown.chain and not shown.objection
-
-    async def log_in(self, name: str | None, password: bytes | None) -> None:
-        """Raises Rejected."""
-        assert self.gate.passwords is not None
-        try:
-            address = self.peer.rpartition(":")[0]
-            hashed = await self._doorway.logins.check(self.gate.passwords.value, address, name, password)
-        except Rejected as refusal:
-            # A name that is not known may be a password in the wrong field.
-            known = f" ('{printable(name)}')" if name in self.gate.passwords.value and name else ""
-            self._refuse(Objection("login", refusal.reason + known))
-            raise
-        self.credentials = Credentials(name or "", password_hash=hashed)
-        if objection := self.gate.objection_to(self.credentials):  # the file has changed meanwhile
-            self._refuse(objection)
-            raise Rejected(objection.cause, Reason.BAD_USER_NAME_OR_PASSWORD)
 
     def note_admission(self) -> None:
         self._doorway.strangers.pop(self, None)
 
     def review(self) -> None:
         """Cuts off a client that is no longer trusted."""
-        self.review_at = self.gate.valid_until(self.credentials)
-        if self._adapter and not self.credentials.objection and (found := self.gate.objection_to(self.credentials)):
-            self.credentials.objection = found
-            self._doorway.record("cut", self.peer, *found)
+        if self._adapter and (found := self.visitor.review()):
             self._adapter.expel(found.cause)
 
     def data_received(self, data: bytes) -> None:
@@ -160,7 +115,7 @@ class Channel(asyncio.Protocol):
         try:
             data = tls.decrypt(data)
         except TlsFailure as failure:
-            self._refuse(failure.objection)
+            self.visitor.refuse(failure.objection)
             self._output.clear()
             self.close()
             if self._adapter:
@@ -176,7 +131,7 @@ class Channel(asyncio.Protocol):
     def eof_received(self) -> bool:
         self._peer_is_done = True
         if not self._closed and self._adapter is None and self._tls and self._tls.has_begun:
-            self._refuse(
+            self.visitor.refuse(
                 Objection("broker refused", "it hung up during the TLS handshake; does it trust the broker's CA?")
             )
         if self._closed or self._adapter is None:
@@ -226,7 +181,7 @@ class Channel(asyncio.Protocol):
             try:
                 self._transport.write(self._tls.encrypt(data) if self._tls else data)
             except TlsFailure as failure:
-                self._refuse(failure.objection)
+                self.visitor.refuse(failure.objection)
                 self.abort()
 
     def pause_reading(self) -> None:
@@ -272,11 +227,10 @@ class Channel(asyncio.Protocol):
         self._transport.abort()
 
     def _handshake_timed_out(self) -> None:
-        self._refuse(Objection("timeout", f"it did not finish the TLS handshake within {HANDSHAKE_TIMEOUT_S:g} s"))
+        self.visitor.refuse(
+            Objection("timeout", f"it did not finish the TLS handshake within {HANDSHAKE_TIMEOUT_S:g} s")
+        )
         self.abort()
-
-    def _refuse(self, objection: Objection) -> None:
-        self._doorway.record("refused", self.peer, *objection)
 
     def _cancel_timer(self) -> None:
         if self._timer:

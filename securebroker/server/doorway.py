@@ -60,7 +60,7 @@ class Doorway:
 
     def review_expired(self) -> None:
         now = time.time()
-        for channel in [channel for channel in self.channels if channel.review_at < now]:
+        for channel in [channel for channel in self.channels if channel.visitor.review_at < now]:
             channel.review()
 
     def close(self) -> None:

@@ -51,6 +51,7 @@ class MqttAdapter:
     ) -> None:
         self.unread_bytes = channel.unread_bytes
         self._channel = channel
+        self._visitor = channel.visitor
         self._is_admin = is_admin
         self._login: asyncio.Task[None] | None = None
         self._before_login: list[mqtt.Packet] = []
@@ -77,7 +78,7 @@ class MqttAdapter:
         received = self._decoder.feed(data)
         if not self._connected and self._decoder.error and data.startswith(_TLS_HELLO):
             self._decoder.error = ProtocolError("it speaks TLS, and this port is plain TCP")
-        if not self._connected and (received or self._login) and self._channel.needs_login:
+        if not self._connected and (received or self._login) and self._visitor.needs_login:
             self._before_login += received
             self._login = self._login or self._loop.create_task(self._log_in(cast(mqtt.Connect, received[0])))
             # Reading goes on if only the CONNECT has come, so that a client which gives up leaves the line.
@@ -90,7 +91,7 @@ class MqttAdapter:
     async def _log_in(self, connect: mqtt.Connect) -> None:
         self._patience_s = LOGIN_TIMEOUT_S
         try:
-            await self._channel.log_in(connect.username, connect.password)
+            await self._visitor.log_in(connect.username, connect.password)
         except Rejected as refusal:
             self._turn_away(connect, refusal)
         else:
@@ -140,7 +141,7 @@ class MqttAdapter:
 
     @property
     def may_administer(self) -> bool:
-        return self._is_admin(self._channel.credentials)
+        return self._is_admin(self._visitor.credentials)
 
     @property
     def window(self) -> int:
@@ -180,7 +181,7 @@ class MqttAdapter:
             raise ProtocolError(f"a client cannot send {mqtt.name_of(kind)}")
 
     def _on_connect(self, packet: mqtt.Connect) -> None:
-        hub, credentials = self._hub, self._channel.credentials
+        hub, credentials = self._hub, self._visitor.credentials
         if credentials.objection:
             self._turn_away(packet, Rejected(credentials.objection.cause, Reason.NOT_AUTHORIZED))
             return
@@ -196,13 +197,13 @@ class MqttAdapter:
                 will=grant.will,
             )
         except Rejected as refusal:
-            self._faults.warning("refused the CONNECT from %s: %s", self._channel.peer, refusal.reason)
+            self._faults.warning("refused the CONNECT from %s: %s", self._visitor.peer, refusal.reason)
             self._turn_away(packet, refusal)
             return
         self._connected = True
         self._channel.note_admission()
         self._answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
-        log.debug("%s connected from %s", self._session, self._channel.peer)
+        log.debug("%s connected from %s", self._session, self._visitor.peer)
         self._timer.cancel()
         if grant.keep_alive_s:
             self._heard_at = self._loop.time()
@@ -337,7 +338,7 @@ class MqttAdapter:
             self._fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")
 
     def _fail(self, code: Reason, cause: str) -> None:
-        who = f"{self._session} at {self._channel.peer}" if self._connected else self._channel.peer
+        who = f"{self._session} at {self._visitor.peer}" if self._connected else self._visitor.peer
         self._faults.warning("closed the connection of %s: %s", who, printable(cause, 500))
         if not self._connected:  # no DISCONNECT may come before a CONNACK [MQTT-3.14.0-1]
             if code == Reason.UNSUPPORTED_PROTOCOL_VERSION:

@@ -153,7 +153,7 @@ class Service:
             for listener in self.listeners:
                 listener.gate.warned.clear()
             for channel in doorway.channels:  # a client may stay connected from long before its certificate's end
-                channel.gate.warn_of_expiry(channel.credentials)
+                channel.visitor.gate.warn_of_expiry(channel.visitor.credentials)
 
     def _stop_accepting(self, doorway: Doorway) -> None:
         doorway.accepting = False
