@@ -616,3 +616,12 @@ def test_mistake_is_one_line_and_exit_code_2(command, certs, arguments, advice):
     done = command(*arguments.split())
     [line] = done.stderr.splitlines()
     assert (done.returncode, advice in line) == (2, True), line
+
+
+def test_list_is_written_through_its_link_and_stays_readable(certs, cleanup):
+    Authority(certs).revoke(["admin"])
+    (live := (certs / "crl.pem").rename("live.pem")).chmod(0o644)
+    (certs / "crl.pem").symlink_to(live.absolute())
+    cleanup.callback(os.umask, os.umask(0o077))
+    Authority(certs).revoke(["client"])
+    assert (len(x509.load_pem_x509_crl(live.read_bytes())), stat.S_IMODE(live.stat().st_mode)) == (2, 0o644)

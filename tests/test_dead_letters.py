@@ -153,6 +153,18 @@ def test_connections_take_turns_and_lose_nothing_by_it(broker, connect, monkeypa
     subscriber.assert_quiet()
 
 
+def test_takeover_first_deals_with_the_input_that_waits_for_its_turn(broker, connect, monkeypatch):
+    subscriber, old = connect(broker), connect(broker, "c", will=mqtt.Will("t", b"will"))
+    subscriber.subscribe("t", 0)
+    monkeypatch.setattr(channel, "SLICE_BYTES", 40)
+    monkeypatch.setattr(brake.Brake, "wait_after", lambda _, tally, *__: 3600 * (tally.packets > 1))
+    old.send(*[mqtt.Publish("t", b"x")] * 100, mqtt.Disconnect())
+    subscriber.receive()
+    connect(broker, "c")
+    assert subscriber.payloads(99) == [b"x"] * 99
+    subscriber.assert_quiet()
+
+
 def test_old_clients_repeat_at_qos_2_is_recorded_once(start, connect, admin_of):
     broker = start(RULES)
     for dup in (False, True):

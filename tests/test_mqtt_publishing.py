@@ -180,3 +180,9 @@ def test_long_burst_arrives_as_its_messages_would_one_by_one(broker, connect, ve
     publisher.send(*burst)
     together = [subscriber.receive() for _ in burst]
     assert together == [publisher.send(packet) or subscriber.receive() for packet in burst]
+
+
+def test_publishes_before_a_faulty_one_in_the_same_read_go_out(broker, connect):
+    (subscriber := connect(broker)).subscribe("t")
+    connect(broker).send(mqtt.Publish("t", b"good"), mqtt.Publish("t", b"bad", properties=props(topic_alias=65000)))
+    assert subscriber.payloads(1) == [b"good"]

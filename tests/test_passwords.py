@@ -1,5 +1,6 @@
 import subprocess
 import threading
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -69,6 +70,17 @@ def test_tls_listener_takes_a_certificate_or_a_login_and_only_a_certificate_admi
             client.subscribe("$SYS/#")
     login = ["--url", broker.url, "--ca", certs / "ca.pem", "--user", "pump", "--password", "env:WORD"]
     assert cli("pub", "t", "x", *login, env={"WORD": "hunter2"}).returncode == 0
+
+
+def test_packets_behind_a_login_count_even_if_tls_ends_right_after_them(users, certs, start, log_in):
+    broker = start(line=f"SSLListener -p 0 --host 127.0.0.1 --passwords {FILE}")
+    with Client(broker.url, ca=certs / "ca.pem", cert=certs / "client.pem") as client:
+        messages = client.subscribe("t")
+        hasty = log_in(broker, "pump", b"hunter2", mqtt.V5, mqtt.Publish("t", b"x"), tls=trusting_anybody())
+        hasty.sock.setblocking(False)
+        with suppress(OSError):
+            hasty.sock.unwrap()
+        assert messages.get(20).payload == b"x"
 
 
 def test_hashing_holds_up_no_other_client(broker, log_in, monkeypatch, cleanup):

@@ -88,7 +88,7 @@ class Link:
     def pause_reading(self):
         pass
 
-    resume_reading = note_admission = pause_reading
+    resume_reading = note_admission = catch_up = pause_reading
 
 
 class Model:

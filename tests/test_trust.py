@@ -6,6 +6,7 @@ import signal
 import socket
 import ssl
 import time
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -322,6 +323,31 @@ def test_revoking_a_ca_cuts_off_all_beneath_it_and_so_does_its_earlier_end(root,
     assert_cut(deep, "is from a CA that has been revoked")
     TRUSTED.write_bytes(authority("Root", key=root.key, life=(-DAY, 2)).pem)
     assert_cut(direct, "is from a CA that has expired")
+
+
+def test_list_that_keeps_changing_takes_effect_all_the_same(root, start, gets_in, monkeypatch):
+    broker, bad, stamps = start(line=TLS), root.issue("bad"), count()
+    CRL.write_bytes(root.crl(bad))
+    monkeypatch.setattr("securebroker.server.reload.stamp_of", lambda _: (next(stamps),))
+    wait_until(lambda: not gets_in(broker, bad))
+
+
+@pytest.mark.parametrize("forged", [False, True])
+def test_lost_list_of_an_intermediate_ca_goes_on_counting(root, start, gets_in, caplog, forged):
+    bad = (middle := root.issue("Middle", IS_CA, SIGNS)).issue("bad")
+    CRL.write_bytes(root.crl() + middle.crl(bad))
+    broker = start(line=TLS)
+    assert not gets_in(broker, bad)
+    CRL.write_bytes(root.crl(other := root.issue("other")) + middle.crl(signer=root) * forged)
+    wait_until(lambda: "is gone from the file" in caplog.text)
+    assert (gets_in(broker, bad), gets_in(broker, other)) == (False, False)
+
+
+def test_ca_with_no_key_usage_counts_once_it_issues_the_brokers_certificate(root, start, gets_in):
+    TRUSTED.write_bytes(root.pem + (bare := Party("example.com", IS_CA)).pem)
+    broker = start(line=TLS)
+    bare.issue("broker", LOCAL).save(OWN)
+    wait_until(lambda: gets_in(broker, bare.issue("pump")))
 
 
 def test_each_listeners_list_is_remembered(root, start):

@@ -6,6 +6,7 @@ everybody once a CRL is out of date.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from functools import lru_cache
 from hashlib import sha256
 from pathlib import Path
@@ -19,7 +20,7 @@ from ..errors import ConfigError
 from ..logs import quoted
 from .certificates import could_issue, date_trouble, is_meant_to_issue, show_time, subject_of, warning_time
 from .keystores import pem_blocks
-from .pem import UNREADABLE, is_issued_by, parse_certificate
+from .pem import UNREADABLE, extension, is_issued_by, parse_certificate
 
 
 class Link(NamedTuple):
@@ -108,7 +109,10 @@ class Crl:
         self.made = crl.last_update_utc.timestamp()
         self._due = crl.next_update_utc.timestamp() if crl.next_update_utc else math.inf
         self._crl = crl
+        self._key_id = extension(crl, x509.AuthorityKeyIdentifier)
         self._signers: dict[bytes, bool] = {}
+        self._proven_signer: Link | None = None
+        self._is_left_over = False
 
     def is_signed_by(self, authority: Link) -> bool:
         if authority.holder not in self._signers:
@@ -118,14 +122,28 @@ class Crl:
             except UNREADABLE:
                 is_signed = False
             self._signers[authority.holder] = is_signed
+            self._proven_signer = authority if is_signed else self._proven_signer
         return self._signers[authority.holder]
+
+    def yields_to(self, other: "Crl") -> bool:
+        """Whether `other` is from the same CA, as far as that is known."""
+        if self._proven_signer:
+            return other.is_signed_by(self._proven_signer)
+        return (other.issuer, other._key_id) == (self.issuer, self._key_id)
+
+    def left_over(self) -> "Crl":
+        kept = copy(self)
+        kept._is_left_over = True
+        return kept
 
     def signer(self, store: TrustStore) -> bytes | None:
         """Its CA's `holder`, if that is in the store."""
         return next((link.holder for link in store.named(self.issuer) if self.is_signed_by(link)), None)
 
     def doubts(self, store: TrustStore, now: float) -> Iterator[str]:
-        if not self.signer(store):
+        if self._is_left_over:
+            yield f"the list of {self.issuer_name} is gone from the file, and counts until the broker restarts"
+        elif not self.signer(store):
             yield (
                 f"no CA in the trust store signed the list of {self.issuer_name}; "
                 "it counts only if that is an intermediate CA which clients send"

@@ -102,8 +102,18 @@ class Channel(asyncio.Protocol):
                 self.pause_reading()
                 self._loop.call_later(wait_s, self._take_turn)
                 return
-        if self._tls and self._tls.ended:
+        self._heed_end_of_tls()
+
+    def _heed_end_of_tls(self) -> None:
+        """As with the end of a plain stream, not while reading is paused."""
+        if self._tls and self._tls.ended and not self._pauses and not self._peer_is_done:
             self.eof_received()
+
+    def catch_up(self) -> None:
+        """Hands over the input that is held, as the connection is about to end and it may hold a goodbye."""
+        data, self._held_input = self._held_input, b""
+        if data and self._adapter:
+            self._adapter.receive(data)
 
     def _take_turn(self) -> None:
         data, self._held_input = self._held_input, b""
@@ -148,10 +158,9 @@ class Channel(asyncio.Protocol):
         self._doorway.strangers.pop(self, None)
         if not self._doorway.channels:
             self._doorway.empty.set()
+        self.catch_up()
         adapter, self._adapter = self._adapter, None
         if adapter:
-            if self._held_input:  # it has arrived, and may end with a goodbye
-                adapter.receive(self._held_input)
             adapter.hung_up()
 
     def pause_writing(self) -> None:
@@ -194,6 +203,7 @@ class Channel(asyncio.Protocol):
         self._pauses -= 1
         if not self._pauses and not self._transport.is_closing() and not self._peer_is_done:
             self._transport.resume_reading()
+            self._heed_end_of_tls()
 
     def shut_down(self) -> None:
         if self._adapter:

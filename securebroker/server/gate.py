@@ -16,6 +16,7 @@ from ..logs import ThrottledLog, log, quoted
 from ..security.certificates import identity_of, show_time, warning_time
 from ..security.contexts import server_context
 from ..security.identity import ANONYMOUS
+from ..security.keystores import KeyPair
 from ..security.pem import UNREADABLE, parse_certificate
 from ..security.trust import Chain, Objection, issuer_link, judge, link_of
 from .parts import OwnCertificate, Passwords, Revocations, Trusted
@@ -66,7 +67,9 @@ class Gate:
         ciphers = self._own.ciphers(pair)[0]
         return server_context(pair, trusted, self._files.protocols, ciphers, needs_certificate=not self.passwords)
 
-    async def _changed(self, _: object) -> Sequence[str]:
+    async def _changed(self, fresh: object) -> Sequence[str]:
+        if isinstance(fresh, KeyPair):
+            self._trusted.reconsider()
         self.on_change()
         try:
             if self.context:

@@ -162,6 +162,7 @@ class MqttAdapter:
         return too_large
 
     def displace(self) -> None:
+        self._channel.catch_up()
         self._end(Reason.SESSION_TAKEN_OVER, "another connection took over the session")
 
     # Packets from the client
@@ -218,9 +219,17 @@ class MqttAdapter:
         hub, identity, client_id = self._hub, self._session.identity, self._session.client_id
         now = hub.clock()
         messages = [Envelope(p.topic, p.payload, qos, p.retain, identity, client_id, now) for p in packets]
-        for packet, message in zip(packets, messages, strict=True):
+        for count, packet in enumerate(packets):
             if packet.properties is not NO_PROPERTIES:
-                self._apply_properties(packet, message)
+                try:
+                    self._apply_properties(packet, messages[count])
+                except ProtocolError:  # those before it are as good as if they had come alone
+                    self._publish(qos, packets[:count], messages[:count])
+                    raise
+        self._publish(qos, packets, messages)
+
+    def _publish(self, qos: int, packets: list[mqtt.Publish], messages: list[Envelope]) -> None:
+        hub = self._hub
         if not qos:
             hub.dispatcher.publish(messages)
             return

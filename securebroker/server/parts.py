@@ -143,6 +143,10 @@ class Trusted(Reloadable[TrustStore]):
         found = read_trusted(path, _password(self._files), may_be_empty=self._is_running)
         return TrustStore([parse(der, path) for der in found], self._is_issuer)
 
+    def reconsider(self) -> None:
+        """For when the broker's own certificate has changed."""
+        self.value = TrustStore(self.value.certificates, self._is_issuer)
+
     def _is_issuer(self, certificate: Certificate) -> bool:
         if any(each != certificate and is_issued_by(each, certificate) for each in self._own.value.chain):
             self._own_issuers.add(certificate)  # for the rest of this run, whoever issues the broker's next
@@ -159,6 +163,7 @@ class Trusted(Reloadable[TrustStore]):
 
 class Revocations(Reloadable[list[Crl]]):
     name = "revocation list"
+    waits_for_stillness = False  # or a run of revocations would hold up the first; a part of a file loses nothing
 
     def __init__(self, file: OptionalFile, trusted: Trusted) -> None:
         self.file, self._trusted, self.value = file, trusted, []
@@ -175,7 +180,8 @@ class Revocations(Reloadable[list[Crl]]):
         for crl in self.value:
             if crl.serials and (signer := crl.signer(store)) and signer not in signers:
                 raise ConfigError(f"{self.file.path} no longer has the list of {crl.issuer_name}; restore that")
-        return fresh
+        # That of an intermediate CA which only clients send may be lost too, and nothing here could tell.
+        return fresh + [crl.left_over() for crl in self.value if crl.serials and not any(map(crl.yields_to, fresh))]
 
     def vet(self, fresh: list[Crl]) -> None:
         for crl in self.value:

@@ -50,6 +50,8 @@ class Reloadable(Generic[T]):
     """Something that is made from files. Creating it loads it, and raises ConfigError if that fails."""
 
     name: str
+    waits_for_stillness = True
+    """If not, it is loaded STILL_S after its first change, however often it changes meanwhile."""
 
     def __init__(self) -> None:
         self.on_change: Callable[[T], Awaitable[Sequence[str]]] | None = None
@@ -82,7 +84,8 @@ class Reloadable(Generic[T]):
                 fresh = await _on_a_thread_of_its_own(self.load)
             if not asked:
                 self._doubt_new_files(watched)
-                if await asyncio.to_thread(self.changes):
+                changes = await asyncio.to_thread(self.changes)
+                if changes and self.waits_for_stillness:
                     return None
                 self.vet(fresh)
         except ConfigError as error:
@@ -156,8 +159,9 @@ class Reloader:
             await asyncio.sleep(POLL_S)
             async with self._locks[part]:
                 if (changes := await asyncio.to_thread(part.changes)) != seen:
-                    seen, seen_at, said = changes, clock(), None
-                elif changes and clock() - seen_at >= STILL_S:
+                    seen_at = clock() if part.waits_for_stillness or not seen else seen_at
+                    seen, said = changes, None
+                if changes and clock() - seen_at >= STILL_S:
                     outcome, seen_at = await part.reload(asked=False), clock()
                     if outcome and outcome != said:  # a passing fault is tried again and again
                         (said := outcome).log()

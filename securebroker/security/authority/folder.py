@@ -108,6 +108,7 @@ class Folder:
                     raise ConfigError(f"{file.path.absolute()} is a folder; move it away")
                 cleanup.callback(draft.unlink, missing_ok=True)
                 _write_new(draft, file.data, file.mode)
+                _inherit(draft, file)
             for file, draft in zip(files, drafts, strict=True):
                 draft.replace(file.path)
             with suppress(OSError):  # not every system can sync a folder
@@ -151,3 +152,11 @@ def _write_new(path: Path, data: bytes, mode: int) -> None:
         file.write(data)
         file.flush()
         os.fsync(file.fileno())
+
+
+def _inherit(draft: Path, file: File) -> None:
+    """A broker that runs as another user must still be able to read what is replaced. A key stays owner-only."""
+    with suppress(OSError):
+        if sys.platform != "win32" and stat.S_ISREG((old := file.path.lstat()).st_mode):
+            draft.chmod(OWNER_ONLY if file.mode == OWNER_ONLY else stat.S_IMODE(old.st_mode))
+            os.chown(draft, old.st_uid, old.st_gid)

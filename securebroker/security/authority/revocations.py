@@ -50,7 +50,9 @@ class Revocations:
             for entry in self.unlisted()
         ]
         number = max(self._number + 1, int(time.time()))  # so that it also rises when the file is rebuilt
-        return File(self._path, signer.crl([*self._listed.values(), *added], number).public_bytes(Encoding.PEM))
+        # Through any link, as that is where the broker reads it. What is there has proved to be this CA's list.
+        path = self._path.resolve() if self._path.exists() else self._path
+        return File(path, signer.crl([*self._listed.values(), *added], number).public_bytes(Encoding.PEM))
 
     def _read(self, ca: x509.Certificate) -> None:
         try:
