@@ -1,3 +1,5 @@
+from itertools import takewhile
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -188,3 +190,19 @@ def test_damaged_bytes_give_a_protocol_error_or_packets_that_encode_again(sample
             again = Decoder(0 if isinstance(found, mqtt.Connect) else decoder.version)
             assert again.feed(encode(found, decoder.version)) == [found]
     assert decoder.error is None or decoder.error.code >= 0x80
+
+
+@pytest.mark.parametrize("version", [mqtt.V311, mqtt.V5])
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from([0x30, 0x31, 0x32]),
+            st.lists(st.sampled_from([b"\0\1a", b"\0\1b", b"\0", b"\0\1", b"a"]), max_size=4).map(b"".join),
+        ),
+        max_size=6,
+    )
+)
+def test_publishes_in_one_read_decode_as_they_do_alone(version, parts):
+    packets = [bytes([first, len(body)]) + body for first, body in [(0x30, b"\0\1a\0"), *parts]]
+    alone = takewhile(bool, (Decoder(version).feed(packet) for packet in packets))
+    assert Decoder(version).feed(b"".join(packets)) == [packet for [packet] in alone]

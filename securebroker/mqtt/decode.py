@@ -56,7 +56,7 @@ class Decoder:
         self._max_items = MAX_ITEMS if version == _UNKNOWN else MAX_VARINT  # a delivery has more than its publish
         self._partial = bytearray()
         self._needed = 0
-        self._last_name, self._last_topic = b"", ""
+        self._last_name, self._last_topic, self._plain_start = b"", "", b""
 
     def feed(self, data: bytes) -> list[Packet]:
         """The packets that `data` completes."""
@@ -81,6 +81,7 @@ class Decoder:
         if self.version == _UNKNOWN and data and data[0] != Connect.header:
             raise ProtocolError("the first packet is not an MQTT CONNECT")  # [MQTT-3.1.0-1]
         at, size, limit, self._needed = 0, len(data), self._max_packet_bytes, 0
+        plain, skip, topic = b"", 0, ""  # a bare QoS 0 PUBLISH to the last one's topic is told by how its body starts
         while at + 1 < size:
             first, length, start = data[at], data[at + 1], at + 2
             if length > 127:
@@ -100,8 +101,13 @@ class Decoder:
                     raise ProtocolError(cause, Reason.PACKET_TOO_LARGE)
                 self._needed = end - at
                 break
-            if first in _PUBLISH_FLAGS:
+            if first == 0x30 and plain and data[start : (payload_at := start + skip)] == plain and payload_at <= end:
+                packets.append(Publish(topic, data[payload_at:end]))
+            elif first in _PUBLISH_FLAGS:
                 packets.append(self._publish(first, data, start, end))
+                if first == 0x30:
+                    plain, topic = self._plain_start, self._last_topic
+                    skip = len(plain)
             elif first == 0x40 and length == 2:
                 packets.append(PubAck(data[start] * 256 + data[start + 1]))
             else:
@@ -134,6 +140,7 @@ class Decoder:
             raise ProtocolError("PUBLISH has the packet identifier 0")  # [MQTT-2.2.1-3]
         if name != self._last_name:  # a client mostly keeps to one topic, which then is decoded and hashed once
             self._last_topic, self._last_name = _topic(name), name
+            self._plain_start = name and data[start : start + 2] + name + b"\0" * (self.version == V5)
         if not name and properties.topic_alias is None:
             raise ProtocolError("PUBLISH has neither a topic nor an alias")
         return Publish(self._last_topic, data[at:end], qos, retain, packet_id, dup, properties)
