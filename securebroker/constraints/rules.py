@@ -122,17 +122,15 @@ def first_violation(rules: Sequence[Rule], message: Envelope) -> Violation | Non
 
 def all_surely_pass(rules: Sequence[Rule], payloads: list[bytes]) -> bool:
     """Quicker than `first_violation` on each. After False, that has to tell which fail, if any do."""
-    if rules and rules[-1].validator.read is None:  # saves the work on those before it
+    readers = [rule.validator.read for rule in rules if rule.validator.read is not None]
+    if len(readers) < len(rules):  # some need the whole message, and a check should not be run twice
         return False
-    read, values = None, []
+    last_read, values = None, []
     try:
-        for rule in rules:
-            validator = rule.validator
-            if validator.read is None:  # it needs the whole message, and a check should not be run twice
-                return False
-            if validator.read is not read:
-                values = read_all(read := validator.read, payloads)
-            if not all(map(validator.accepts, values)):
+        for rule, read in zip(rules, readers, strict=True):
+            if read is not last_read:
+                last_read, values = read, read_all(read, payloads)
+            if not all(map(rule.validator.accepts, values)):
                 return False
     except Unreadable:
         return False
