@@ -16,6 +16,7 @@ from .errors import (
     Timeout,
 )
 from .java import from_java, to_java
+from .templates import TopicTemplate
 
 __version__ = "0.1.0"
 
@@ -29,6 +30,7 @@ __all__ = [
     "Displaced",
     "Listener",
     "Message",
+    "PublishResult",
     "Rejected",
     "SSLListener",
     "SecureBrokerError",
@@ -36,6 +38,7 @@ __all__ = [
     "Subscription",
     "TCPListener",
     "Timeout",
+    "TopicTemplate",
     "Will",
     "__version__",
     "from_java",
@@ -43,7 +46,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from .client import AsyncClient, AsyncSubscription, Client, Message, Subscription, Will
+    from .client import AsyncClient, AsyncSubscription, Client, Message, PublishResult, Subscription, Will
     from .server import Broker, Listener, SSLListener, TCPListener
 else:
 

@@ -1,5 +1,6 @@
 """A message as the broker holds it, whatever protocol brought it."""
 
+import math
 from collections.abc import Iterable
 
 from msgspec import Struct
@@ -26,9 +27,13 @@ class Envelope(Struct, array_like=True, gc=False):
     id: int = 0
     """Broker-wide and rising in order of acceptance. Only messages that may be stored get one."""
 
-    def expired(self, now: float) -> bool:
+    @property
+    def expires(self) -> float:
         # A lifetime of 0 still has to outlast the commit, or not even a connected subscriber would get it.
-        return self.lifetime is not None and now - self.received > (self.lifetime or 1)
+        return math.inf if self.lifetime is None else self.received + (self.lifetime or 1)
+
+    def expired(self, now: float) -> bool:
+        return now > self.expires
 
 
 def sizes(messages: Iterable[Envelope]) -> list[int]:

@@ -17,6 +17,8 @@ class Kind(StrEnum):
     """It broke only a rule with mode=warn, and was passed on."""
     WILL = "will"
     """It was refused at CONNECT, so it was never due."""
+    FAILED = "failed"
+    """It was accepted, and a group has given it up."""
 
 
 def record_of(time: float, topic: str, payload: bytes, qos: int, retain: bool) -> Record:

@@ -9,6 +9,7 @@ T = TypeVar("T")
 MAX_BYTES = 8192  # a topic is kept with every message and in every cache; a longer topic or filter is refused
 MAX_LEVELS = 200  # each level can cost a trie node; a deeper topic or filter is refused
 SEARCH_STEPS = 100
+SHARE = "$share/"
 
 
 def topic_problem(topic: str) -> str | None:
@@ -26,6 +27,23 @@ def filter_problem(topic_filter: str) -> str | None:
     if any("+" in level and level != "+" for level in levels):
         return "+ must be a whole level, as in sensors/+/temp"
     return _text_problem(topic_filter)
+
+
+def level_problem(name: str) -> str | None:
+    """Why `name` cannot be one whole level, as a group's name must, if that is so. [MQTT-4.8.2-1..2]"""
+    return "it holds /, + or #" if set(name) & set("/+#") else _text_problem(name)
+
+
+def shared(group: str, topic_filter: str) -> str:
+    return f"{SHARE}{group}/{topic_filter}"
+
+
+def split_shared(topic_filter: str) -> tuple[str | None, str]:
+    """The group, if any, and the filter for the topics themselves."""
+    if not topic_filter.startswith(SHARE):
+        return None, topic_filter
+    group, _, rest = topic_filter.removeprefix(SHARE).partition("/")
+    return group, rest
 
 
 def _text_problem(text: str) -> str | None:

@@ -167,8 +167,8 @@ def test_reserved_and_overdeep_topics_are_refused(broker, connect, topic, code):
 
 def test_bad_filter_is_refused_beside_good_ones(broker, connect, version):
     client = connect(broker, version=version)
-    client.send(mqtt.Subscribe(1, [mqtt.Request(f, 1) for f in ("a", "a/#/b", "$share/g/t")]))
-    assert client.expect(mqtt.SubAck).codes == ([1, 0x80, 0x80] if version == V311 else [1, 0x8F, 0x9E])
+    client.send(mqtt.Subscribe(1, [mqtt.Request(f, 1) for f in ("a", "a/#/b", "$share/g")]))
+    assert client.expect(mqtt.SubAck).codes == ([1, 0x80, 0x80] if version == V311 else [1, 0x8F, 0x8F])
 
 
 @pytest.mark.parametrize("odd_one", [{}, {"topic": "u"}, {"retain": True}, {"properties": props(content_type="a")}])

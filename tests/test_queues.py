@@ -68,9 +68,9 @@ def test_message_is_stored_once_for_all_subscribers_of_a_filter(broker, connect,
     assert 100 * 1024 < stored_bytes() < 2 * 100 * 1024
 
 
-@pytest.mark.parametrize("limit", [{"max_queued": 100}, {"max_queued_bytes": 100 * 1025}], ids=["count", "bytes"])
+@pytest.mark.parametrize("limit", ["max_queued=100", f"max_queued_bytes={100 * 1025}"], ids=["count", "bytes"])
 def test_full_queue_drops_the_oldest_and_counts_them_once(start, connect, leave, caplog, limit):
-    broker = start(**limit)
+    broker = start(f"[#] {{ {limit} }}")
     leave(broker)
     publisher = connect(broker)
     publisher.publish_many("t", numbered(150))
@@ -84,7 +84,7 @@ def test_full_queue_drops_the_oldest_and_counts_them_once(start, connect, leave,
 
 
 def test_flood_on_one_subscription_evicts_nothing_from_another(start, connect, leave):
-    broker = start(max_queued=10)
+    broker = start("[#] { max_queued=10 }")
     leave(broker, "away", "orders", "telemetry")
     publisher = connect(broker)
     publisher.publish("orders", b"order")

@@ -169,8 +169,8 @@ def test_refusal_raises_with_the_brokers_reason_and_the_client_goes_on(start, cl
         assert (refusal.value.code, refusal.value.reason) == (0x99, "<constraints>:1 t: max=125, got 300")
     with pytest.raises(Rejected, match="at most 1024"):
         me.publish("t", bytes(2000))
-    with pytest.raises(Rejected, match="shared subscriptions"):
-        me.subscribe("$share/g/t")
+    with pytest.raises(Rejected, match="a group cannot have"):
+        me.subscribe("$share/g/$SYS/#")
     me.publish("t", 20)
 
 

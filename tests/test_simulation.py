@@ -5,90 +5,25 @@ More seeds than the default run with SEEDS=1000.
 """
 
 import asyncio
-import os
 import random
-import sqlite3
 from collections import defaultdict
-from importlib.resources import files
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from support.raw import props
+from support.simulated import SEEDS, Link, SlowStore
 
-from securebroker.config.settings import Limits
 from securebroker.constraints import parse_constraints
 from securebroker.core.hub import Hub
 from securebroker.core.quotas import Quotas
-from securebroker.logs import ThrottledLog
 from securebroker.mqtt import packets as mqtt
-from securebroker.mqtt.decode import Decoder
 from securebroker.mqtt.encode import encode
-from securebroker.server.gate import Credentials
-from securebroker.server.mqtt_adapter import MqttAdapter
 from securebroker.store import tables
 from securebroker.topics import matches
 
 TOPICS = ["a/x", "a/y", "b/x", "b/y"]
 FILTERS = ["#", "a/#", "+/x", "a/x", "b/+", "b/y"]
 CONSTRAINTS = parse_constraints("[#] { type=array }", "rules", Path())
-
-
-class SlowStore:
-    """The real SQL, on a database that outlives a crash, taking its time before and after each operation."""
-
-    def __init__(self, rng):
-        self.rng = rng
-        self.db = sqlite3.connect(":memory:", isolation_level=None)
-        self.db.executescript(files("securebroker.store").joinpath("schema.sql").read_text())
-        self.turn = asyncio.Lock()
-
-    async def _run(self, work, *arguments):
-        async with self.turn:
-            await self._dawdle()
-            result = work(self.db, *arguments)
-            await self._dawdle()
-        return result
-
-    async def _dawdle(self):
-        for _ in range(self.rng.randrange(4)):
-            await asyncio.sleep(0)
-
-    async def commit(self, changes):
-        await self._run(tables.write, changes)
-
-    async def read_page(self, *arguments):
-        return await self._run(tables.read_page, *arguments)
-
-    async def read_messages(self, ids):
-        return await self._run(tables.read_messages, ids)
-
-
-class Link:
-    """Stands in for a channel. What is on it when it is cut is lost."""
-
-    visitor = SimpleNamespace(peer="memory", credentials=Credentials("me"), needs_login=False)
-    held_until = 0
-
-    def __init__(self, hub):
-        self.up, self.down, self.decoder = bytearray(), bytearray(), Decoder(mqtt.V5)
-        self.congested = self.closed = False
-        self.adapter = MqttAdapter(self, hub, Limits(), ThrottledLog("faults"), lambda _: False)
-
-    def write(self, data):
-        self.down += data
-        self.congested = len(self.down) > 300
-
-    def unread_bytes(self):
-        return len(self.down)
-
-    def close(self):
-        self.closed = True
-
-    def pause_reading(self):
-        pass
-
-    resume_reading = note_admission = catch_up = pause_reading
 
 
 class Model:
@@ -298,10 +233,10 @@ async def simulate(seed):
     # Nothing is owed, so nothing should be kept.
     for table in ("chunk", "flight", "message", "receipt"):
         assert world.store.db.execute(f"SELECT * FROM {table}").fetchall() == [], table
-    assert world.hub._streams._memory == 0
+    assert world.hub.streams._memory == 0
     world.store.db.close()
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("SEEDS", 20))))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_nothing_is_lost_reordered_invalid_or_repeated_at_qos_2(seed):
     asyncio.run(simulate(seed))

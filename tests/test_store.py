@@ -7,11 +7,28 @@ from pathlib import Path
 import pytest
 
 from securebroker import StoreError
+from securebroker.constraints import Lane, Overflow
 from securebroker.message import Envelope
-from securebroker.store.interface import Changes, Chunk, FlightRow, SessionRow, SubscriptionRow, WillRow
+from securebroker.store.interface import (
+    Changes,
+    Chunk,
+    CursorRow,
+    FlightRow,
+    Gap,
+    GroupRow,
+    Intake,
+    SessionRow,
+    StreamRow,
+    SubscriptionRow,
+    WillRow,
+)
 from securebroker.store.sqlite import SqliteStore
 
 SESSION = SessionRow("me", "'); DROP TABLE session; --", None, 5.0, 9, {"expired": 2})
+GROUP = GroupRow("$share/g/a/#", "x", 16, True, {"purged": 1})
+STREAM = StreamRow("a/#", "x", Lane("a/#", 5, None, Overflow.DROP_NEWEST, True), True)
+CURSOR = CursorRow(2, 20, (Gap(3, 5, 30, 50),), Intake.FULL)
+SUBSCRIPTION = SubscriptionRow(2, True, True, 7, 70, "x", 9, True)
 
 
 def message(number):
@@ -19,7 +36,7 @@ def message(number):
 
 
 def flight(sequence, message_id):
-    return FlightRow(sequence, message_id, 10, 2, True, (3, 4), False)
+    return FlightRow(sequence, message_id, 10, 2, True, (3, 4), False, 2, 9.5)
 
 
 def chunks(stream, *stops):
@@ -52,14 +69,15 @@ def after(*batches, ask=None):
 def full():
     return Changes(
         sessions={1: SESSION},
-        subscriptions={(1, "a/#"): SubscriptionRow(2, True, True, 7, 70)},
-        cursors={(1, 4): 2},
-        flights={(1, 8): flight(8, 50)},
+        subscriptions={(1, "a/#"): SUBSCRIPTION},
+        groups={2: GROUP},
+        cursors={(1, 4): CURSOR, (2, 4): CURSOR},
+        flights={(1, 8): flight(8, 50), (2, 0): flight(0, 50)},
         messages={50: message(50)},
         receipts={(1, 65535): True},
         wills={1: WillRow(message(0), 30)},
         retained={"t": message(60)},
-        streams={4: "a/#"},
+        streams={4: STREAM},
         chunks=chunks(4, 3, 5),
     )
 
@@ -67,18 +85,22 @@ def full():
 def test_what_is_committed_comes_back():
     snapshot = after(full())
     saved = snapshot.sessions[1]
-    assert (saved.row, saved.cursors, saved.receipts) == (SESSION, {4: 2}, {65535})
-    assert saved.subscriptions == {"a/#": SubscriptionRow(2, True, True, 7, 70)}
+    assert (saved.row, saved.receipts) == (SESSION, {65535})
+    assert (snapshot.groups[2].row, snapshot.groups[2].flights) == (GROUP, [flight(0, 50)])
+    assert (snapshot.streams[4].row, snapshot.streams[4].cursors) == (STREAM, {1: CURSOR, 2: CURSOR})
+    assert saved.subscriptions == {"a/#": SUBSCRIPTION}
     assert saved.flights == [flight(8, 50)]
     assert (snapshot.wills, snapshot.retained) == ({1: WillRow(message(0), 30)}, [message(60)])
     assert (snapshot.streams[4].stop, snapshot.streams[4].stop_offset, snapshot.last_message_id) == (5, 50, 70)
 
 
 def test_deleting_owners_leaves_no_row():
-    after(full(), Changes(sessions={1: None}, streams={4: None}, wills={1: None}, retained={"t": None}))
+    after(
+        full(), Changes(sessions={1: None}, groups={2: None}, streams={4: None}, wills={1: None}, retained={"t": None})
+    )
     with closing(sqlite3.connect("data/broker.db")) as db:
         tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        assert len(tables) == 15
+        assert len(tables) == 16
         assert [name for name in tables if db.execute(f"SELECT * FROM {name}").fetchall()] == []
 
 
@@ -100,6 +122,13 @@ def test_page_starts_at_its_position_unless_that_is_trimmed(position, max_bytes,
 @pytest.mark.parametrize(("offset", "position"), [(0, 0), (10, 1), (11, 2), (30, 3), (31, 4), (50, 5), (51, None)])
 def test_offset_is_found_to_the_message(offset, position):
     assert after(Changes(chunks=chunks(1, 3, 5)), ask=lambda store: store.find_offset(1, offset)) == position
+
+
+@pytest.mark.parametrize(("start", "stop", "left"), [(3, 7, [3, 9]), (4, 7, [3, 5, 9]), (3, 6, [3, 7, 9])])
+def test_hole_takes_only_the_chunks_that_lie_within_it(start, stop, left):
+    after(Changes(chunks=chunks(1, 3, 5, 7, 9), holes=[(1, start, stop)]))
+    with closing(sqlite3.connect("data/broker.db")) as db:
+        assert [stop for (stop,) in db.execute("SELECT stop FROM chunk")] == left
 
 
 def test_large_payload_is_kept_once_until_its_last_stream_lets_go():

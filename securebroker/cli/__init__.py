@@ -12,13 +12,14 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import admin, broker, certs, constraints, letters, messages, trust
+from . import admin, broker, certs, constraints, letters, messages, queues, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
 app.add_typer(messages.app)
 app.add_typer(admin.app)
 app.add_typer(letters.app)
+app.add_typer(queues.app)
 app.add_typer(trust.app)
 app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")
@@ -38,6 +39,7 @@ def root(
       securebroker sub 'sensors/#'          print what is published
       securebroker pub sensors/7/temp 21.5
       securebroker dead-letters             list what was refused
+      securebroker queues                   show backlogs, drops and groups
 
     Exit codes: 0 done, 1 refused or failed, 2 bad usage or configuration.
     """

@@ -14,7 +14,7 @@ import typer
 from ..errors import ConfigError, Timeout
 from ..logs import printable
 from ..records import Kind, Record, payload_of
-from .options import MAX_COUNT, AsJson, Connection, seconds, with_groups
+from .options import MAX_COUNT, AsJson, Connection, check_printable, seconds, with_groups
 from .output import remark, say, say_json, until_interrupted
 
 if TYPE_CHECKING:
@@ -24,6 +24,8 @@ app = typer.Typer()
 
 FOLLOW_INTERVAL_S = 0.25
 MAX_LISTED_KEPT = 20  # letters that a replay names as kept; the rest are counted
+
+_REPLAYABLE = {"kinds": [Kind.REFUSED, Kind.FAILED]}
 
 Selection = dict[str, Any]
 
@@ -42,15 +44,15 @@ class Filters:
     reason: Annotated[str | None, typer.Option(metavar="TEXT", help="Only if the reason holds this text.")] = None
     since: Annotated[str | None, typer.Option(metavar="AGE", help="Only the last 30s, 5m, 12h or 7d.")] = None
     kind: Annotated[Kind | None, typer.Option(help="Only this kind.")] = None
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="Only those that this group gave up.")] = None
 
     def selection(self, ids: list[int] | None) -> Selection:
         if self.reason == "":
             raise ConfigError("--reason is empty, and would select everything")
-        for name, text in (("--topic", self.topic), ("--identity", self.identity), ("--reason", self.reason)):
-            if text and not text.isprintable():
-                raise ConfigError(f"{name} holds a character that cannot be printed; type it again")
+        texts = {"topic": self.topic, "identity": self.identity, "reason": self.reason, "group": self.group}
+        check_printable(texts)
         given: Selection = {"ids": ids or None, "within_s": seconds(self.since, "--since"), "kind": self.kind}
-        given |= {"topic": self.topic, "identity": self.identity, "reason": self.reason}
+        given |= texts
         return {key: value for key, value in given.items() if value is not None}
 
 
@@ -73,9 +75,10 @@ def dead_letters(
     filters: Filters,
     connection: Connection,
 ) -> None:
-    """List, follow, replay or purge the messages that broke a rule.
+    """List, follow, replay or purge the messages that broke a rule, or that a group gave up.
 
-    A replay publishes them again under the current rules. Those that pass are removed; if any stays, it exits 1.
+    A replay publishes them again under the current rules, a group's to that group alone. Those that pass are
+    removed; if any stays, it exits 1.
 
     \b
       securebroker dead-letters --topic 'sensors/#' --since 1h
@@ -92,7 +95,7 @@ def dead_letters(
             raise ConfigError(f"say which to {action}: their ids, an option such as --topic, or --all")
     with connection.administrator() as admin:
         if action is Action.REPLAY:
-            _replay(admin, selection if ids else {"kind": Kind.REFUSED} | selection, dry_run, as_json)
+            _replay(admin, selection if ids or filters.kind else selection | _REPLAYABLE, dry_run, as_json)
         elif action is Action.PURGE:
             _purge(admin, selection, dry_run, as_json)
         elif follow or action is Action.FOLLOW:
@@ -114,7 +117,10 @@ class _Table:
         if self.rows == 1:
             self._row("ID", "TIME", "KIND", "IDENTITY", "TOPIC", "REASON")
         when = letter["time"][:19] + "Z"
-        self._row(letter["id"], when, letter["kind"], letter["identity"], letter["topic"], letter["reason"])
+        reason = letter["reason"]
+        if "group" in letter:
+            reason = f"{letter['group']}, delivery {letter['deliveries']}: {reason}"
+        self._row(letter["id"], when, letter["kind"], letter["identity"], letter["topic"], reason)
         if with_payload:
             say(f"{'':8}{payload_of(letter).decode(errors='backslashreplace')}")
 

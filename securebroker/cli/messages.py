@@ -62,6 +62,8 @@ def pub(
 def sub(
     topic_filter: Annotated[str, typer.Argument(metavar="FILTER")],
     session: Annotated[str | None, typer.Option(metavar="ID", help="Have messages kept while away.")] = None,
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="Share the messages with this group.")] = None,
+    where: Annotated[str | None, typer.Option(metavar="EXPR", help="Only payloads that pass this JMESPath.")] = None,
     fresh: Annotated[bool, typer.Option("--fresh", help="First discard all that the session holds.")] = False,
     count: Annotated[
         int | None, typer.Option("--count", "-n", min=0, max=MAX_COUNT, help="Exit after this many.")
@@ -78,10 +80,11 @@ def sub(
     \b
       securebroker sub 'sensors/#'
       securebroker sub 'sensors/#' --session display --count 10
+      securebroker sub 'orders/#' --group billing --where 'total > `100`'
       securebroker sub '#' --json > capture.jsonl
     """
     with until_interrupted(), connection.client(session=session, fresh=fresh) as client:
-        messages = client.subscribe(topic_filter, qos=qos, retain_as_published=as_json)
+        messages = client.subscribe(topic_filter, group=group, where=where, qos=qos, retain_as_published=as_json)
         if "*" in topic_filter:
             remark("warning: * is an ordinary character; the wildcards are + and #")
         remark(f"subscribed to {quoted(topic_filter)}")

@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, is_dataclass
 from functools import wraps
@@ -106,6 +106,12 @@ def _piped_input() -> bytes:
     from ..client.arguments import MAX_PAYLOAD_BYTES
 
     return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
+
+
+def check_printable(options: Mapping[str, str | None]) -> None:
+    for name, text in options.items():
+        if text and not text.isprintable():
+            raise ConfigError(f"--{name} holds a character that cannot be printed; type it again")
 
 
 def seconds(text: str | None, option: str) -> int | None:

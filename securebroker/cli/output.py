@@ -4,13 +4,15 @@ import json
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import typer
 
 from ..errors import ConfigError, SecureBrokerError
 from ..logs import printable
+
+MAX_COLUMN_CHARS = 48  # a longer cell pushes the rest of its own row aside
 
 
 class ReaderGone(typer.Exit):
@@ -34,6 +36,15 @@ def say_json(value: object) -> None:
     import msgspec
 
     say(json.dumps(value, default=msgspec.to_builtins, separators=(",", ":")))
+
+
+def say_table(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), indent: str = "") -> None:
+    """The columns in `right` are aligned on that side."""
+    cells = [[printable(str(cell), 400) for cell in row] for row in rows]
+    widths = [min(MAX_COLUMN_CHARS, max(map(len, column))) for column in zip(*cells, strict=True)]
+    for row in cells:
+        padded = ((cell.rjust if n in right else cell.ljust)(widths[n]) for n, cell in enumerate(row))
+        say(indent + "  ".join(padded).rstrip())
 
 
 def remark(line: str) -> None:

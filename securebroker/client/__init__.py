@@ -1,8 +1,9 @@
-"""The SDK. It speaks plain MQTT 5, so it works with other brokers too."""
+"""The SDK. It speaks MQTT 5, so all but its extensions work with other brokers too."""
 
 from .async_client import AsyncClient
+from .exchanges import PublishResult
 from .message import Message, Will
 from .subscription import AsyncSubscription
 from .sync_client import Client, Subscription
 
-__all__ = ["AsyncClient", "AsyncSubscription", "Client", "Message", "Subscription", "Will"]
+__all__ = ["AsyncClient", "AsyncSubscription", "Client", "Message", "PublishResult", "Subscription", "Will"]

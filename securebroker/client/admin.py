@@ -41,6 +41,13 @@ class Administrator:
             selection.setdefault("before", page["newest"] + 1)
             selection[end] = page["reached"]
 
+    def queues(self, **selection: object) -> Iterator[dict[str, Any]]:
+        after: int | None = 0
+        while after is not None:
+            page = self.ask("queues/list", **selection, after=after)
+            yield from page["queues"]
+            after = page["reached"]
+
     def retained(self) -> Iterator[Record]:
         after: str | None = ""
         while after is not None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -11,9 +11,15 @@ import msgspec
 from ..errors import ConfigError
 from ..logs import printable, quoted
 from ..mqtt import wire
+from ..mqtt.extensions import NOTICES, PREFETCH, WHERE
+from ..mqtt.packets import MAX_PACKET_ID, Publish
 from ..mqtt.properties import NO_PROPERTIES, Properties
-from ..topics import filter_problem, topic_problem
+from ..templates import TopicTemplate
+from ..topics import SHARE, filter_problem, level_problem, shared, topic_problem
 
+Topic = str | TopicTemplate
+
+GROUP_PREFETCH = 32  # few enough that a slow member leaves the work to others
 MAX_SECONDS = 2**32 - 1
 MAX_USER_PROPERTIES = wire.MAX_ITEMS - 10  # the broker takes no more, counting those of other kinds
 MAX_PAYLOAD_BYTES = wire.MAX_VARINT - 2**20  # MQTT's own limit, less room for the topic and properties
@@ -42,6 +48,51 @@ def check_filter(topic_filter: str) -> None:
     require(isinstance(topic_filter, str), "filter", "a str", topic_filter)
     if problem := filter_problem(topic_filter):
         raise ConfigError(f"{quoted(topic_filter)} is not a topic filter: {problem}")
+
+
+def to_filter(topic_filter: Topic, group: str | None) -> str:
+    topic_filter = topic_filter.filter() if isinstance(topic_filter, TopicTemplate) else topic_filter
+    check_filter(topic_filter)
+    if group is None:
+        return topic_filter
+    require(isinstance(group, str) and not level_problem(group), "group", "a name with no /, + or #", group)
+    require(not topic_filter.startswith(SHARE), "with group=, the filter", "that of the topics", topic_filter)
+    return shared(group, topic_filter)
+
+
+def to_extensions(topic_filter: str, where: str | None, prefetch: int | None) -> tuple[tuple[str, str], ...]:
+    """The user properties of a SUBSCRIBE."""
+    user = {}
+    if topic_filter.startswith(SHARE):
+        user = {NOTICES: "true", PREFETCH: str(GROUP_PREFETCH)}
+    if prefetch is not None:
+        is_count = type(prefetch) is int and 0 < prefetch <= MAX_PACKET_ID
+        require(is_count, "prefetch", f"a number of messages from 1 to {MAX_PACKET_ID}", prefetch)
+        user[PREFETCH] = str(prefetch)
+    if where is not None:
+        check_text("where", where)
+        require(bool(where.strip()), "where", "a JMESPath expression, or None", where)
+        user[WHERE] = where
+    return tuple(user.items())
+
+
+def to_pairs(messages: Iterable[tuple[Topic, object]]) -> Iterator[tuple[Topic, object]]:
+    expected = "pairs of topic and payload"
+    require(
+        isinstance(messages, Iterable) and not isinstance(messages, str | bytes | Mapping),
+        "messages",
+        expected,
+        messages,
+    )
+    for pair in messages:
+        require(isinstance(pair, tuple | list) and len(pair) == 2, "messages", expected, pair)
+        yield pair
+
+
+def to_publish(topic: Topic, payload: object, qos: int, retain: bool, properties: Properties) -> Publish:
+    topic = topic.fill(payload) if isinstance(topic, TopicTemplate) else topic
+    check_topic(topic)
+    return Publish(topic, to_bytes(payload), qos, bool(retain), properties=properties)
 
 
 def check_qos(qos: object) -> None:

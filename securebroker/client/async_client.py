@@ -1,23 +1,26 @@
 """The client, for asyncio. It checks what it is asked, and leaves the rest to its session."""
 
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Literal, Self
 
 from ..errors import ConfigError, ConnectionFailed
 from ..mqtt import packets as mqtt
 from ..mqtt.properties import Properties
-from . import arguments
+from . import arguments, exchanges
+from .arguments import Topic
 from .endpoint import File, make_endpoint
+from .exchanges import PublishResult
 from .inbox import RECEIVE_MAXIMUM
-from .message import Will
-from .session import Session
-from .subscription import AsyncSubscription
+from .message import Message, Will
+from .session import Session, Wish
+from .subscription import AsyncSubscription, Source
 
 Patience = float | EllipsisType | None
 """Seconds, or None for no limit. Left out, it is the client's `timeout`."""
 Retained = Literal["new", "always", "never"]
+Receipt = Literal["any", "all"] | None
 _RETAIN_HANDLING = {"always": 0, "new": 1, "never": 2}
 
 
@@ -76,7 +79,7 @@ class AsyncClient:
             will=None if will is None else _will(will),
             username=username,
             password=arguments.to_password(password),
-            properties=Properties(session_expiry=expiry, receive_maximum=RECEIVE_MAXIMUM),
+            properties=Properties(session_expiry=expiry, receive_maximum=RECEIVE_MAXIMUM, request_response_info=1),
         )
 
     @property
@@ -116,7 +119,7 @@ class AsyncClient:
 
     async def publish(
         self,
-        topic: str,
+        topic: Topic,
         payload: object = b"",
         *,
         qos: int = 1,
@@ -126,23 +129,84 @@ class AsyncClient:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
+        receipt: Receipt = None,
         timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON.
 
         At QoS 1 and 2 it returns when the broker has accepted the message, and raises Rejected if it does not.
         `expiry` is the seconds for which the message is worth delivering; `properties` are user properties.
+        A TopicTemplate is filled from the payload.
+
+        With `receipt`, it returns when "any" or "all" of the subscribers have acknowledged the message too.
+        """
+        arguments.check_qos(qos)
+        arguments.require(receipt in (None, "any", "all"), "receipt", "'any', 'all' or None", receipt)
+        arguments.require(not receipt or qos > 0, "for a receipt, qos", "1 or 2", qos)
+        extras = arguments.to_properties(expiry, properties, content_type, response_topic, correlation_data)
+        packet = arguments.to_publish(topic, payload, qos, retain, extras)
+        if receipt:
+            await exchanges.publish_for_receipt(self._open_session(), packet, receipt, self._patience(timeout))
+        else:
+            await self._open_session().publish(packet, self._patience(timeout))
+
+    async def publish_many(
+        self,
+        messages: Iterable[tuple[Topic, object]],
+        *,
+        qos: int = 1,
+        retain: bool = False,
+        expiry: int | None = None,
+        properties: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        timeout: Patience = ...,
+    ) -> list[PublishResult]:
+        """Publishes pairs of topic and payload in order, without waiting in between. Returns a result for each.
+
+        A refusal does not stop the rest. It gives up when the broker has answered nothing for `timeout` seconds.
+        """
+        arguments.check_qos(qos)
+        extras = arguments.to_properties(expiry, properties, content_type, None, None)
+        packets = [arguments.to_publish(*pair, qos, retain, extras) for pair in arguments.to_pairs(messages)]
+        return await exchanges.publish_many(self._open_session(), packets, self._patience(timeout))
+
+    async def request(
+        self,
+        topic: Topic,
+        payload: object = b"",
+        *,
+        properties: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        response_topic: str | None = None,
+        timeout: Patience = ...,
+    ) -> Message:
+        """Publishes a message, and returns the first reply to it. Raises Rejected if nobody subscribes.
+
+        Replies come to `response_topic`, by default one under replies/IDENTITY/.
+        """
+        extras = arguments.to_properties(None, properties, content_type, response_topic, None)
+        packet = arguments.to_publish(topic, payload, 1, False, extras)
+        return await exchanges.request(self._open_session(), packet, self._patience(timeout))
+
+    async def wait_for_subscribers(
+        self, topic: str, count: int = 1, *, online: bool = False, timeout: Patience = ...
+    ) -> int:
+        """Returns how many subscribers the topic has, once that is `count` or more.
+
+        A group is one. So is an absent session that has messages kept for it, unless they have to be `online`.
         """
         arguments.check_topic(topic)
-        arguments.check_qos(qos)
-        extras = arguments.to_properties(expiry, properties, content_type, response_topic, correlation_data)
-        packet = mqtt.Publish(topic, arguments.to_bytes(payload), qos, bool(retain), properties=extras)
-        await self._open_session().publish(packet, self._patience(timeout))
+        arguments.require(type(count) is int and count >= 0, "count", "a whole number", count)
+        return await exchanges.wait_for_subscribers(self._open_session(), topic, count, online, self._patience(timeout))
 
     async def subscribe(
         self,
-        filter: str,
+        filter: Topic,
         *,
+        group: str | None = None,
+        where: str | None = None,
+        prefetch: int | None = None,
+        auto_ack: bool = True,
         qos: int = 1,
         retained: Retained = "new",
         retain_as_published: bool = False,
@@ -152,19 +216,27 @@ class AsyncClient:
 
         Retained messages come first if it is "new" to the session, or "always", or "never". With
         `retain_as_published`, a live message has `retain` set too if its publisher set it.
+
+        The members of a `group` share its messages. `where` is a JMESPath expression that the broker tries on each
+        payload. The broker sends `prefetch` messages at most that are unacknowledged. Without `auto_ack`, only
+        `message.ack()` acknowledges one.
         """
-        arguments.check_filter(filter)
+        filter = arguments.to_filter(filter, group)
         arguments.check_qos(qos)
         arguments.require(retained in tuple(_RETAIN_HANDLING), "retained", "'new', 'always' or 'never'", retained)
         wanted = mqtt.Request(
             filter, qos, retain_as_published=bool(retain_as_published), retain_handling=_RETAIN_HANDLING[retained]
         )
-        return AsyncSubscription(await self._open_session().subscribe(wanted, self._patience(timeout)))
+        session, wish = self._open_session(), Wish(wanted, arguments.to_extensions(filter, where, prefetch))
+        mailbox = await session.subscribe(wish, self._patience(timeout))
+        return AsyncSubscription(Source(mailbox, bool(auto_ack), session.partitions, self.publish))
 
-    async def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:
-        """Ends a subscription, durable or not, and discards its unread messages."""
-        arguments.check_filter(filter)
-        await self._open_session().unsubscribe(filter, self._patience(timeout))
+    async def unsubscribe(self, filter: Topic, *, group: str | None = None, timeout: Patience = ...) -> None:
+        """Ends a subscription, durable or not, and discards its unread messages.
+
+        A member leaves its group: its unread messages go to the others, and it can still answer for the rest.
+        """
+        await self._open_session().unsubscribe(arguments.to_filter(filter, group), self._patience(timeout))
 
     def _patience(self, timeout: Patience) -> float | None:
         if isinstance(timeout, EllipsisType):

@@ -7,7 +7,7 @@ from ..errors import ConnectionFailed
 from ..mqtt.decode import Decoder
 from ..mqtt.encode import encode
 from ..mqtt.packets import V5, ConnAck, Connect, Disconnect, Packet, PingReq, PingResp
-from ..mqtt.properties import NO_PROPERTIES
+from ..mqtt.properties import NO_PROPERTIES, Properties
 from .endpoint import Endpoint
 from .faults import Fault, Interruption, from_packet, from_socket
 
@@ -66,11 +66,11 @@ class Connection(asyncio.Protocol):
         assert self._fault is not None
         return self._fault
 
-    async def close(self) -> None:
+    async def close(self, goodbye: Properties = NO_PROPERTIES) -> None:
         """Says goodbye, and waits for the broker to hang up, which shows that it has read everything."""
         if not self._accepted:
             self.abort(Interruption("the client was closed"))
-        self.send(Disconnect())
+        self.send(Disconnect(properties=goodbye))
         self._flush()
         try:
             async with asyncio.timeout(GOODBYE_TIMEOUT_S):

@@ -20,7 +20,6 @@ _PASSING_CODES = {
     Reason.KEEP_ALIVE_TIMEOUT,
     Reason.MESSAGE_RATE_TOO_HIGH,
     Reason.QUOTA_EXCEEDED,
-    Reason.ADMINISTRATIVE_ACTION,
     Reason.CONNECTION_RATE_EXCEEDED,
     Reason.MAXIMUM_CONNECT_TIME,
 }
@@ -50,6 +49,10 @@ _VERIFY_ADVICE = {  # by OpenSSL's X509_V_ERR_ code
 
 class Interruption(Exception):
     """A connection failed in a way that trying again may mend."""
+
+
+class Dismissal(Interruption):
+    """The broker ended it on purpose, as it does to a group's member that has gone silent."""
 
 
 Fault = Interruption | SecureBrokerError
@@ -95,6 +98,8 @@ def from_packet(packet: ConnAck | Disconnect, endpoint: Endpoint) -> Fault:
     reason = printable(packet.properties.reason_string or describe(packet.code), 2000)
     if packet.code == Reason.SESSION_TAKEN_OVER:
         return Displaced(f"another client connected to {endpoint} with this session's name")
+    if packet.code == Reason.ADMINISTRATIVE_ACTION:
+        return Dismissal(reason)
     if packet.code in _PASSING_CODES:
         return Interruption(reason)
     if isinstance(packet, Disconnect):

@@ -5,28 +5,21 @@ import threading
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import partial
 
 from ..errors import SecureBrokerError
 from ..logs import log, quoted
 from ..mqtt.packets import PubAck, PubComp, Publish, PubRec, PubRel
 from ..mqtt.wire import MAX_VARINT
-from ..topics import matches
 from .connection import Connection
 from .mailbox import Mailbox
 from .message import Message
+from .receipt import DONE, UNREAD, Answer, Receipt, label_of
 from .strays import Stray, Strays
 
 RECEIVE_MAXIMUM = 1000  # unacknowledged messages that the broker may send; the rest wait there
 BROKER_WINDOW_BYTES = 4 * 2**20  # securebroker also stops at this much
 REVIEW_S = 10.0  # how long a program has to make its subscriptions, and how often a stall is looked for
-
-
-@dataclass(slots=True, eq=False)
-class _Receipt:
-    packet: Publish
-    holders: int = 0
 
 
 def identifier_of(topic_filter: str) -> int:
@@ -41,13 +34,32 @@ class Inbox:
         self._subscribing = 0
         self._strays = Strays()
         self._by_identifier: dict[int, list[Mailbox]] = {}
-        self._receipts: dict[int, _Receipt] = {}
+        self._receipts: dict[int, Receipt] = {}
+        self._sent_back: set[int] = set()
+        """The packet identifiers of the groups' messages that are to come again, until each is used anew."""
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._starting = True
         self._reviews_without_answer = 0
         self._review_timer = self._loop.call_later(REVIEW_S, self._review)
+
+    @property
+    def is_awaited(self) -> bool:
+        return any(mailbox.is_starved for mailbox in self.mailboxes.values())
+
+    def give_up_shared(self) -> bool:
+        """For the end of a connection. Returns whether the program has answered all that it has seen of groups."""
+        unread = {id(packet) for packet in self._drop_shared()}
+        return all(id(receipt.packet) in unread for receipt in self._receipts.values() if receipt.label)
+
+    def _drop_shared(self) -> list[Publish]:
+        """Takes out the groups' messages that the program has not read, as the broker gives them to others."""
+        packets = [each.packet for each in self._strays.forget(lambda s: bool(s.packet.qos and label_of(s.packet)))]
+        for mailbox in self.mailboxes.values():
+            if mailbox.group:
+                packets += [each._packet for each in mailbox.extract(lambda m: bool(m._label and m.qos))]
+        return packets
 
     def expect(self, change: int) -> None:
         """Counts the SUBSCRIBE packets under way, whose messages a broker may send ahead of the SUBACK."""
@@ -73,7 +85,7 @@ class Inbox:
                 del self._by_identifier[identifier]
             mailbox.end(error)
             for message in mailbox.extract(lambda _: True):
-                message.ack()
+                message._conclude(UNREAD if message._label else DONE)
 
     def end(self, error: SecureBrokerError | None) -> None:
         self._review_timer.cancel()
@@ -94,8 +106,10 @@ class Inbox:
             for mailbox in self.mailboxes.values():
                 mailbox.extract(lambda message: id(message._packet) in resent)
         self._connection = connection
+        self._sent_back.clear()
 
     def disconnected(self) -> None:
+        self._drop_shared()
         self._connection = None
 
     def on_publish(self, packet: Publish) -> None:
@@ -103,16 +117,24 @@ class Inbox:
             if not known.holders:
                 self._answer(known)
             return
-        receipt = None
-        if packet.qos:
-            receipt = self._receipts[packet.packet_id] = _Receipt(packet)
+        receipt, label = None, label_of(packet)
         mailboxes = self._addressees(packet)
+        if label and any(not mailbox.group for mailbox in mailboxes):  # the publisher's own, or not for these
+            ids = packet.properties.subscription_ids
+            label, mailboxes = (None, mailboxes) if self._by_identifier.keys() & ids or not ids else (label, [])
+        if packet.qos:
+            receipt = self._receipts[packet.packet_id] = Receipt(packet, label)
+            self._sent_back.discard(packet.packet_id)
+            if label and label.follows in self._sent_back:  # it would overtake that
+                receipt.answer = UNREAD
+                self._answer(receipt)
+                return
         for mailbox in mailboxes:
-            mailbox.put(Message(packet, self._hold(receipt)))
+            mailbox.put(Message(packet, self._hold(receipt), label))
         awaited = {key for key in packet.properties.subscription_ids if key not in self._by_identifier}
         if (self._durable or self._subscribing) and (not mailboxes or (awaited and self._starting)):
             self._strays.add(Stray(packet, partial(self._hold, receipt), awaited, served=bool(mailboxes)))
-        elif receipt and not mailboxes:
+        elif receipt and not mailboxes and not label:  # a group's has to time out, or it would come again at once
             self._answer(receipt)
 
     def on_release(self, packet: PubRel) -> None:
@@ -126,29 +148,49 @@ class Inbox:
         if len(named) == 1:
             return named
         candidates = dict.fromkeys(named) or self.mailboxes.values()
-        return [mailbox for mailbox in candidates if matches(mailbox.name, packet.topic)]
+        is_another_s = bool(packet.properties.subscription_ids) and not named
+        return [box for box in candidates if box.matches(packet) and not (box.group and is_another_s)]
 
-    def _hold(self, receipt: _Receipt | None) -> Callable[[], None] | None:
+    def _hold(self, receipt: Receipt | None) -> Callable[[Answer], None] | None:
         if receipt is None:
             return None
         receipt.holders += 1
         return partial(self._acknowledge, receipt)
 
-    def _acknowledge(self, receipt: _Receipt) -> None:
+    def _acknowledge(self, receipt: Receipt, answer: Answer) -> None:
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # the client has closed, so the message stays unacknowledged
-                self._loop.call_soon_threadsafe(self._acknowledge, receipt)
+                self._loop.call_soon_threadsafe(self._acknowledge, receipt, answer)
             return
         receipt.holders -= 1
         if not receipt.holders and self._receipts.get(receipt.packet.packet_id) is receipt:
+            receipt.answer = answer
             self._answer(receipt)
+            if answer.brings_it_back and answer is not UNREAD:
+                self._send_back_followers()
 
-    def _answer(self, receipt: _Receipt) -> None:
+    def _send_back_followers(self) -> None:
+        """The unread messages behind one that is to be retried, of the same key, must not overtake it."""
+
+        def follows(message: Message) -> bool:
+            if message._label and message._label.follows in self._sent_back:
+                message._conclude(UNREAD)
+                return True
+            return False
+
+        for mailbox in self.mailboxes.values():
+            if mailbox.group:
+                mailbox.extract(follows)
+
+    def _answer(self, receipt: Receipt) -> None:
         self._reviews_without_answer = 0
         if receipt.packet.qos == 1:
             del self._receipts[receipt.packet.packet_id]
+        if receipt.answer.brings_it_back:
+            self._sent_back.add(receipt.packet.packet_id)
         if self._connection:
-            self._connection.send((PubAck if receipt.packet.qos == 1 else PubRec)(receipt.packet.packet_id))
+            kind = PubAck if receipt.packet.qos == 1 else PubRec
+            self._connection.send(kind(receipt.packet.packet_id, *receipt.answer))
 
     def _stop_starting(self) -> None:
         """A message that one subscription has had stops waiting for another, which may be a leftover."""
@@ -161,7 +203,7 @@ class Inbox:
         held = self._receipts.values()
         size = sum(len(receipt.packet.payload) for receipt in held)
         is_full = len(held) >= RECEIVE_MAXIMUM or size >= 0.9 * BROKER_WINDOW_BYTES  # it counts topics too
-        if is_full and any(mailbox.is_starved for mailbox in self.mailboxes.values()):
+        if is_full and self.is_awaited:
             self._reviews_without_answer += 1
             if self._reviews_without_answer == 1:
                 log.warning(

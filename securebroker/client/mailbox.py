@@ -8,6 +8,8 @@ from copy import copy
 from ..errors import SecureBrokerError, Timeout
 from ..logs import log, quoted
 from ..message import MEMORY_OVERHEAD_BYTES
+from ..mqtt.packets import Publish
+from ..topics import matches, split_shared
 from .message import Message
 
 MAX_UNREAD_BYTES = 64 * 2**20  # beyond this, QoS 0 messages are dropped; the broker holds back the others
@@ -16,8 +18,11 @@ MAX_UNREAD_BYTES = 64 * 2**20  # beyond this, QoS 0 messages are dropped; the br
 class Mailbox:
     def __init__(self, name: str, durable: bool) -> None:
         self.name = name
+        self.group, self._topics = split_shared(name)
         self.durable = durable
         """A message that is not acknowledged will come again."""
+        self.tap: Callable[[Message], None] | None = None
+        """Takes each message as it comes, in the program's place."""
         self.gaps = 0
         self.ended = False
         self._error: SecureBrokerError | None = None
@@ -32,7 +37,13 @@ class Mailbox:
         """The program is waiting for a message."""
         return self._readers > 0
 
+    def matches(self, packet: Publish) -> bool:
+        return matches(self._topics, packet.topic)
+
     def put(self, message: Message) -> None:
+        if self.tap:
+            self.tap(message)
+            return
         if self._bytes >= MAX_UNREAD_BYTES and not message.qos:
             self.note_gap("the program is not reading them, so QoS 0 messages are being dropped")
             return
@@ -43,7 +54,7 @@ class Mailbox:
         self._changed.set()
 
     def note_gap(self, cause: str) -> None:
-        if not self._in_gap:
+        if not self._in_gap and not self.tap:
             self._in_gap = True
             self.gaps += 1
             if self.gaps & (self.gaps - 1) == 0:  # the 1st, 2nd, 4th and so on, or overload would flood the log

@@ -1,31 +1,42 @@
 """Messages as a program sends and receives them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+from ..errors import ConfigError
 from ..java import JavaValue, from_java
+from ..logs import printable, quoted
+from ..mqtt.extensions import MAX_RETRY_AFTER_S
 from ..mqtt.packets import Publish
+from . import receipt
+from .arguments import require
+from .receipt import DONE, Answer, Label
+
+MAX_REASON_CHARS = 500  # the rest of a reason is cut
 
 
 class Message:
     """A message that a subscription received."""
 
-    __slots__ = ("_acknowledge", "_packet", "after_gap")
+    __slots__ = ("_answer", "_label", "_packet", "_publish", "after_gap")
 
-    def __init__(self, packet: Publish, acknowledge: Callable[[], None] | None) -> None:
+    def __init__(self, packet: Publish, answer: Callable[[Answer], None] | None, label: Label | None = None) -> None:
         self.after_gap = False
         """Messages may have been missed between the one before and this one."""
         self._packet = packet
-        self._acknowledge = acknowledge
+        self._answer = answer
+        self._label = label
+        self._publish: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         return f"<Message {self.topic!r}: {self.payload[:60]!r}{'...' * (len(self.payload) > 60)}>"
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy, as for another process, has the content. Only the original can be acknowledged."""
-        return Message, (self._packet, None)
+        return Message, (self._packet, None, self._label)
 
     @property
     def topic(self) -> str:
@@ -60,7 +71,7 @@ class Message:
     @property
     def properties(self) -> dict[str, str]:
         """The user properties. Of several with one name, the last."""
-        return dict(self._packet.properties.user)
+        return dict(self._packet.properties.user[: -1 if self._label else None])
 
     @property
     def content_type(self) -> str | None:
@@ -74,11 +85,60 @@ class Message:
     def correlation_data(self) -> bytes | None:
         return self._packet.properties.correlation_data
 
+    @property
+    def attempt(self) -> int:
+        """In a group, 1 more than the number of its deliveries that have failed. Otherwise 1."""
+        return self._label.attempt if self._label else 1
+
     def ack(self) -> None:
-        """Tells the broker that this message is dealt with. It never waits, and any thread may call it."""
-        acknowledge, self._acknowledge = self._acknowledge, None
-        if acknowledge:
-            acknowledge()
+        """Tells the broker that this message is dealt with. It never waits, and any thread may call it.
+
+        Of `ack`, `retry` and `reject`, only the first call counts.
+        """
+        self._conclude(DONE)
+
+    def retry(self, after: float | timedelta = 0, reason: object = "") -> None:
+        """Has a group's message delivered again, `after` so many seconds. The rest of its key waits behind it.
+
+        Once it has failed `max_deliveries` times, it becomes a dead letter instead.
+        """
+        after = after.total_seconds() if isinstance(after, timedelta) else after
+        is_in_range = isinstance(after, int | float) and 0 <= after <= MAX_RETRY_AFTER_S
+        require(is_in_range, "after", f"seconds from 0 to {MAX_RETRY_AFTER_S}", after)
+        self._check_is_shared("retried")
+        self._conclude(receipt.retry(after, _worded(reason) or "it asked for a retry"))
+
+    def reject(self, reason: object = "") -> None:
+        """Makes a dead letter of a group's message, with this reason, which may be an exception."""
+        self._check_is_shared("rejected")
+        self._conclude(receipt.rejection(_worded(reason) or "no reason given"))
+
+    def reply(
+        self, payload: object = b"", *, properties: Mapping[str, str] | None = None, content_type: str | None = None
+    ) -> Any:
+        """Publishes to the message's response topic, as the client that received it. With AsyncClient, await it."""
+        topic = self.response_topic
+        if not topic or self._publish is None:
+            raise ConfigError(
+                f"the message to {quoted(self.topic)} is no request: it has no response topic, or is a copy"
+            )
+        if topic.startswith("$"):  # or its sender could have requests made with this client's rights
+            raise ConfigError(f"will not reply to {quoted(topic)}, as topics that start with $ are the broker's")
+        token = self.correlation_data
+        return self._publish(topic, payload, properties=properties, content_type=content_type, correlation_data=token)
+
+    def _check_is_shared(self, verb: str) -> None:
+        if not self._label or not self.qos:
+            raise ConfigError(f"only a group's message can be {verb}, at QoS 1 and with securebroker; see group=")
+
+    def _conclude(self, outcome: Answer) -> None:
+        answer, self._answer = self._answer, None
+        if answer:
+            answer(outcome)
+
+
+def _worded(reason: object) -> str:
+    return printable(str(reason), MAX_REASON_CHARS)
 
 
 @dataclass(frozen=True)

@@ -34,6 +34,8 @@ class Request:
     done: Callable[[SecureBrokerError | None], None]
     """Called in the very turn that the answer is read, so before any packet that follows it."""
     released: bool = False
+    answer: Ack | FilterAck | None = None
+    """The first that it got."""
 
 
 def completing(future: asyncio.Future[None]) -> Callable[[SecureBrokerError | None], None]:
@@ -55,6 +57,10 @@ class Requests:
         self._clean_ids: set[int] | None = None
         """In a session begun by an earlier process, the identifiers known to hold no QoS 2 publish of its."""
         self._has_connected = False
+
+    @property
+    def are_waiting(self) -> bool:
+        return bool(self._waiting)
 
     def submit(self, request: Request, *, first: bool = False) -> None:
         self._waiting[request] = None
@@ -121,6 +127,7 @@ class Requests:
         request = self._open.get(answer.packet_id)
         if request is None or (isinstance(answer, PubComp) and not request.released):
             return
+        request.answer = request.answer or answer
         code = max(answer.codes, default=0) if isinstance(answer, FilterAck) else answer.code
         if is_failure(code) and not isinstance(answer, PubComp):
             reason = answer.properties.reason_string or describe(code)

@@ -2,20 +2,28 @@
 
 import asyncio
 import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
+from typing import NamedTuple
 
 from msgspec import structs
 
-from ..errors import ConnectionFailed, SecureBrokerError, Timeout
+from ..errors import ConnectionFailed, Rejected, SecureBrokerError, Timeout
 from ..logs import log
 from ..mqtt import packets as mqtt
+from ..mqtt.extensions import NOTICE_TOPIC, WHERE
 from ..mqtt.properties import NO_PROPERTIES, Properties
+from ..mqtt.reasons import Reason
+from .calls import Calls
 from .connection import Connection
 from .endpoint import Endpoint
-from .faults import Interruption
+from .faults import Dismissal, Interruption
 from .inbox import Inbox, identifier_of
 from .mailbox import Mailbox
+from .message import Message
+from .receipt import UNREAD
 from .requests import Request, Requests, completing
 
 FIRST_BACKOFF_S = 0.1
@@ -24,12 +32,24 @@ STEADY_S = 1.0  # a connection that is lost sooner does not reset the backoff
 RECONNECT_TIMEOUT_S = 30.0  # for one attempt; there is no limit on attempts
 
 
+class Wish(NamedTuple):
+    """A subscription as it is asked for."""
+
+    request: mqtt.Request
+    user: tuple[tuple[str, str], ...] = ()
+
+
 class Session:
     """Also the Handler of its connections."""
 
     def __init__(self, endpoint: Endpoint, connect: mqtt.Connect) -> None:
         self.connection: Connection | None = None
         self.present = False
+        self.client_id = connect.client_id
+        self.reply_prefix = "replies"
+        self.calls = Calls()
+        self.partitions: dict[str, frozenset[int]] = {}
+        """By group, from `$share/` on."""
         self._endpoint = endpoint
         self._connect = connect
         self._requests = Requests()
@@ -39,7 +59,7 @@ class Session:
         self._latest: Connection | None = None
         self._certain = True
         """No CONNACK has gone astray, which might have said that the session was lost."""
-        self._subscribed: dict[str, mqtt.Request] = {}
+        self._subscribed: dict[str, Wish] = {}
         self._identifiers_work = True
         self._keeper: asyncio.Task[None] | None = None
         self._failure: SecureBrokerError | None = None
@@ -63,37 +83,59 @@ class Session:
         if self._loop.is_closed():
             return
         self._requests.fail(self._failure)
+        self.calls.fail(self._failure)
+        is_blameless = self._inbox.give_up_shared() and bool(self.partitions)
         self._inbox.end(None)
         if keeper := self._keeper:
             keeper.cancel()
         if self._latest:
-            await self._latest.close()
+            await self._latest.close(UNREAD.properties if is_blameless else NO_PROPERTIES)
         if keeper:
             await asyncio.wait([keeper])
             if not keeper.cancelled():
                 keeper.result()
 
-    async def publish(self, packet: mqtt.Publish, timeout: float | None) -> None:
+    async def publish(
+        self, packet: mqtt.Publish, timeout: float | None, on_answer: Callable[[], None] | None = None
+    ) -> int:
+        """Returns the broker's reason code. `on_answer` is called in the very turn that it is read."""
         answer = asyncio.get_running_loop().create_future()
-        await self._ask(Request(packet, completing(answer)), answer, timeout)
+
+        def done(error: SecureBrokerError | None) -> None:
+            if on_answer:
+                on_answer()
+            completing(answer)(error)
+
+        await self._ask(request := Request(packet, done), answer, timeout)
         if not packet.qos:
             await asyncio.sleep(0)  # nothing was awaited, and a loop of these would starve the pings
+        return request.answer.code if isinstance(request.answer, mqtt.Ack) else Reason.SUCCESS
 
-    async def subscribe(self, wanted: mqtt.Request, timeout: float | None) -> Mailbox:
-        answer = asyncio.get_running_loop().create_future()
+    def is_tapped(self, topic_filter: str) -> bool:
+        mailbox = self._inbox.mailboxes.get(topic_filter)
+        return bool(mailbox and mailbox.tap)
+
+    async def subscribe(
+        self, wish: Wish, timeout: float | None, tap: Callable[[Message], None] | None = None
+    ) -> Mailbox:
+        answer, topic_filter = asyncio.get_running_loop().create_future(), wish.request.filter
         mailboxes = []
 
         def done(error: SecureBrokerError | None) -> None:
             if not error and not answer.done():
-                self._subscribed[wanted.filter] = wanted
-                mailboxes.append(self._inbox.open(wanted.filter))
+                self._subscribed[topic_filter] = wish
+                mailboxes.append(self._inbox.open(topic_filter))
+                mailboxes[0].tap = tap
             completing(answer)(error)
 
         self._inbox.expect(+1)
         try:
-            await self._ask(Request(self._subscribe_packet(wanted), done), answer, timeout)
+            await self._ask(request := Request(self._subscribe_packet(wish), done), answer, timeout)
         finally:
             self._inbox.expect(-1)
+        if WHERE in dict(wish.user) and request.answer and WHERE not in dict(request.answer.properties.user):
+            await self.unsubscribe(topic_filter, timeout)
+            raise Rejected(f"{self._endpoint} has no content filters", Reason.IMPLEMENTATION_SPECIFIC_ERROR)
         return mailboxes[0]
 
     async def unsubscribe(self, topic_filter: str, timeout: float | None) -> None:
@@ -106,25 +148,39 @@ class Session:
 
         await self._ask(Request(mqtt.Unsubscribe(0, [topic_filter]), done), answer, timeout)
 
-    async def _ask(self, request: Request, answer: asyncio.Future[None], timeout: float | None) -> None:
+    def check_usable(self) -> None:
         if asyncio.get_running_loop() is not self._loop:
             raise ConnectionFailed("this client belongs to the event loop that connected it; make one in each loop")
         if self._failure:
             raise copy(self._failure)
-        self._requests.submit(request)
-        try:
-            async with asyncio.timeout(timeout):
-                await answer
-        except TimeoutError:
-            fate = "it may still take effect" if request.packet.packet_id else "it was not sent"
-            name = mqtt.name_of(type(request.packet))
-            raise Timeout(f"{self._endpoint} did not answer a {name} within {timeout:g} s; {fate}") from None
-        finally:
-            self._requests.withdraw(request)
 
-    def _subscribe_packet(self, wanted: mqtt.Request) -> mqtt.Subscribe:
-        properties = Properties(subscription_ids=(identifier_of(wanted.filter),))
-        return mqtt.Subscribe(0, [wanted], properties if self._identifiers_work else NO_PROPERTIES)
+    @contextmanager
+    def submitting(self, requests: list[Request]) -> Iterator[None]:
+        """Those that have not been sent when the block ends never are."""
+        self.check_usable()
+        try:
+            for request in requests:
+                self._requests.submit(request)
+            yield
+        finally:
+            for request in requests:
+                self._requests.withdraw(request)
+
+    def unanswered(self, packet: mqtt.Publish | mqtt.Subscribe | mqtt.Unsubscribe, timeout: float | None) -> Timeout:
+        fate = "it may still take effect" if packet.packet_id else "it was not sent"
+        return Timeout(f"{self._endpoint} did not answer a {mqtt.name_of(type(packet))} within {timeout:g} s; {fate}")
+
+    async def _ask(self, request: Request, answer: asyncio.Future[None], timeout: float | None) -> None:
+        with self.submitting([request]):
+            try:
+                async with asyncio.timeout(timeout):
+                    await answer
+            except TimeoutError:
+                raise self.unanswered(request.packet, timeout) from None
+
+    def _subscribe_packet(self, wish: Wish) -> mqtt.Subscribe:
+        identifiers = (identifier_of(wish.request.filter),) if self._identifiers_work else ()
+        return mqtt.Subscribe(0, [wish.request], Properties(subscription_ids=identifiers, user=wish.user))
 
     def _end_subscription(self, topic_filter: str, error: SecureBrokerError | None) -> None:
         self._subscribed.pop(topic_filter, None)
@@ -152,6 +208,8 @@ class Session:
                 if not isinstance(fault, Interruption):
                     raise fault
                 log.warning("lost the connection to %s: %s; reconnecting", self._endpoint, fault)
+                if isinstance(fault, Dismissal) and any(box.group for box in self._inbox.mailboxes.values()):
+                    await self._await_sign_of_life()
                 if loop.time() - began > STEADY_S:
                     backoff_s = FIRST_BACKOFF_S
                 connection, backoff_s = await self._reconnect(backoff_s)
@@ -160,6 +218,11 @@ class Session:
         except Exception as bug:
             self._fail(ConnectionFailed(f"the client has stopped on an internal error: {bug!r}"))
             raise
+
+    async def _await_sign_of_life(self) -> None:
+        """A program that is stuck would only be given more messages to sit on."""
+        while not (self._inbox.is_awaited or self._requests.are_waiting):  # noqa: ASYNC110 - rare, and many sources
+            await asyncio.sleep(FIRST_BACKOFF_S)
 
     async def _reconnect(self, backoff_s: float) -> tuple[Connection, float]:
         while True:
@@ -176,6 +239,7 @@ class Session:
     def _fail(self, error: SecureBrokerError) -> None:
         self._failure = error
         self._requests.fail(error)
+        self.calls.fail(error)
         self._inbox.end(error)
 
     # What a connection calls
@@ -183,27 +247,40 @@ class Session:
     def connected(self, connection: Connection, session_present: bool) -> None:
         self.connection, self.present = connection, session_present
         self._identifiers_work = connection.limits.subscription_ids_available != 0
+        self.reply_prefix = (connection.limits.response_info or self.reply_prefix).rstrip("/")
         self._connect.clean_start = not self._durable  # a fresh start is made only once
         certain, self._certain = self._certain, True
         self._inbox.connected(connection, session_present, certain=certain)
         if not session_present:
             self._requests.session_lost()
-        for topic_filter, wanted in self._subscribed.items():
+        for topic_filter, (wanted, user) in self._subscribed.items():
             if not (session_present and certain) and not self._requests.is_changing(topic_filter):
                 # Retained messages come again only if the subscription really was gone.
-                renewed = self._subscribe_packet(structs.replace(wanted, retain_handling=wanted.retain_handling or 1))
+                renewed = self._subscribe_packet(
+                    Wish(structs.replace(wanted, retain_handling=wanted.retain_handling or 1), user)
+                )
                 self._requests.submit(Request(renewed, partial(self._resubscribed, topic_filter)), first=True)
             if not (session_present and certain and wanted.qos):
                 self._inbox.mailboxes[topic_filter].note_gap("the connection was down, and they may not have been kept")
         self._requests.connected(connection, session_present)
 
     def received(self, packet: mqtt.Packet) -> None:
-        if isinstance(packet, mqtt.Publish):
+        if isinstance(packet, mqtt.Publish) and packet.topic == NOTICE_TOPIC and not packet.properties.subscription_ids:
+            self._on_notice(Message(packet, None))
+        elif isinstance(packet, mqtt.Publish):
             self._inbox.on_publish(packet)
         elif isinstance(packet, mqtt.PubRel):
             self._inbox.on_release(packet)
         elif isinstance(packet, mqtt.Ack | mqtt.FilterAck):
             self._requests.answered(packet)
+
+    def _on_notice(self, notice: Message) -> None:
+        if notice.correlation_data is not None:
+            self.calls.answered(notice)
+            return
+        with suppress(ValueError, LookupError, TypeError):  # one of a kind that a later broker may send
+            content = notice.json()
+            self.partitions[content["group"]] = frozenset(content["partitions"])
 
     def drained(self) -> None:
         self._requests.pump()
@@ -212,3 +289,5 @@ class Session:
         self.connection = None
         self._requests.disconnected()
         self._inbox.disconnected()
+        self.calls.disconnected()
+        self.partitions.clear()

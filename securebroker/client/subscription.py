@@ -1,6 +1,7 @@
 """A subscription as a stream of messages, and when each of them is acknowledged."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Mapping
+from typing import Any, NamedTuple
 
 from ..errors import ConnectionFailed
 from ..logs import quoted
@@ -9,25 +10,50 @@ from .mailbox import Mailbox
 from .message import Message
 
 
+class Source(NamedTuple):
+    """What a subscription has of its client."""
+
+    mailbox: Mailbox
+    auto_ack: bool
+    partitions: Mapping[str, frozenset[int]]
+    publish: Callable[..., Any]
+
+
 class BaseSubscription:
     """What both kinds of subscription share."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self._mailbox = mailbox
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._mailbox = source.mailbox
         self._current: Message | None = None
 
     @property
     def filter(self) -> str:
+        """As the broker knows it, so for a group from `$share/` on."""
         return self._mailbox.name
+
+    @property
+    def group(self) -> str | None:
+        return self._mailbox.group
+
+    @property
+    def partitions(self) -> frozenset[int]:
+        """Those of a sticky group that this member has now. Empty while it is not connected."""
+        return self._source.partitions.get(self.filter, frozenset())
 
     @property
     def gaps(self) -> int:
         """How often messages may have been missed. The next message after each gap has `after_gap` set."""
         return self._mailbox.gaps
 
-    def _finish_step(self) -> None:
-        if self._current:
-            self._current.ack()
+    def _adopt(self, message: Message | None) -> Message | None:
+        if message:
+            message._publish = self._source.publish
+        return message
+
+    def _finish(self, message: Message | None) -> None:
+        if message and self._source.auto_ack:
+            message.ack()
 
     def _hand_over(self, message: Message | None) -> Message:
         if message is None:
@@ -36,9 +62,9 @@ class BaseSubscription:
         return message
 
     def _leave_to_caller(self, message: Message) -> None:
-        # With no session it can never come again, and would only take up a place in the broker's window.
-        if not self._mailbox.durable:
-            message.ack()
+        # With no session or group it can never come again, and would only take up a place in the broker's window.
+        if not self._mailbox.durable and not message._label:
+            self._finish(message)
 
 
 class AsyncSubscription(BaseSubscription):
@@ -46,24 +72,27 @@ class AsyncSubscription(BaseSubscription):
 
     async def __aiter__(self) -> AsyncIterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
-        self._finish_step()
-        while message := await self._mailbox.take():
+        self._finish(self._current)
+        while message := await self._take(None):
             try:
                 yield message
             except GeneratorExit:
                 self._leave_to_caller(message)
                 raise
-            message.ack()
+            self._finish(message)
 
     async def __anext__(self) -> Message:
         """One step of a loop: acknowledges the message of the step before, whoever took that."""
-        self._finish_step()
-        self._current = await self._mailbox.take()
+        self._finish(self._current)
+        self._current = await self._take(None)
         if self._current is None:
             raise StopAsyncIteration
         return self._current
 
     async def get(self, timeout: float | None = None) -> Message:
-        """Waits for one message, or raises Timeout. In a durable session, call its `ack` when it is dealt with."""
+        """Waits for one message, or raises Timeout. In a durable session or a group, call its `ack` when done."""
         check_timeout(timeout)
-        return self._hand_over(await self._mailbox.take(timeout))
+        return self._hand_over(await self._take(timeout))
+
+    async def _take(self, timeout: float | None) -> Message | None:
+        return self._adopt(await self._mailbox.take(timeout))

@@ -3,17 +3,17 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Coroutine, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
 from ..errors import ConnectionFailed
 from ..loops import new_event_loop
-from .arguments import check_timeout
-from .async_client import AsyncClient, Patience, Retained, not_connected
+from .arguments import Topic, check_timeout, to_pairs
+from .async_client import AsyncClient, Patience, Receipt, Retained, not_connected
 from .endpoint import File
-from .mailbox import Mailbox
+from .exchanges import PublishResult
 from .message import Message, Will
-from .subscription import BaseSubscription
+from .subscription import BaseSubscription, Source
 
 T = TypeVar("T")
 
@@ -69,37 +69,37 @@ class _Worker:
 class Subscription(BaseSubscription):
     """The messages that match a filter."""
 
-    def __init__(self, mailbox: Mailbox, worker: _Worker) -> None:
-        super().__init__(mailbox)
+    def __init__(self, source: Source, worker: _Worker) -> None:
+        super().__init__(source)
         self._worker = worker
 
     def __iter__(self) -> Iterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
-        self._finish_step()
+        self._finish(self._current)
         while message := self._take(None):
             try:
                 yield message
             except GeneratorExit:
                 self._leave_to_caller(message)
                 raise
-            message.ack()
+            self._finish(message)
 
     def __next__(self) -> Message:
         """One step of a loop: acknowledges the message of the step before, whoever took that."""
-        self._finish_step()
+        self._finish(self._current)
         self._current = self._take(None)
         if self._current is None:
             raise StopIteration
         return self._current
 
     def get(self, timeout: float | None = None) -> Message:
-        """Waits for one message, or raises Timeout. In a durable session, call its `ack` when it is dealt with."""
+        """Waits for one message, or raises Timeout. In a durable session or a group, call its `ack` when done."""
         check_timeout(timeout)
         return self._hand_over(self._take(timeout))
 
     def _take(self, timeout: float | None) -> Message | None:
         try:
-            return self._worker.call(self._mailbox.take(timeout))
+            return self._adopt(self._worker.call(self._mailbox.take(timeout)))
         except ConnectionFailed:
             if self._worker.running:
                 raise
@@ -183,7 +183,7 @@ class Client:
 
     def publish(
         self,
-        topic: str,
+        topic: Topic,
         payload: object = b"",
         *,
         qos: int = 1,
@@ -193,6 +193,7 @@ class Client:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
+        receipt: Receipt = None,
         timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON. Raises Rejected if the broker says no."""
@@ -207,14 +208,72 @@ class Client:
                 content_type=content_type,
                 response_topic=response_topic,
                 correlation_data=correlation_data,
+                receipt=receipt,
                 timeout=timeout,
             )
         )
 
+    def publish_many(
+        self,
+        messages: Iterable[tuple[Topic, object]],
+        *,
+        qos: int = 1,
+        retain: bool = False,
+        expiry: int | None = None,
+        properties: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        timeout: Patience = ...,
+    ) -> list[PublishResult]:
+        """Publishes pairs of topic and payload in order, without waiting in between. Returns a result for each."""
+        pairs = list(to_pairs(messages))  # here, as a generator may use this client or take its time
+        return self._running_worker().call(
+            self._client.publish_many(
+                pairs,
+                qos=qos,
+                retain=retain,
+                expiry=expiry,
+                properties=properties,
+                content_type=content_type,
+                timeout=timeout,
+            )
+        )
+
+    def request(
+        self,
+        topic: Topic,
+        payload: object = b"",
+        *,
+        properties: Mapping[str, str] | None = None,
+        content_type: str | None = None,
+        response_topic: str | None = None,
+        timeout: Patience = ...,
+    ) -> Message:
+        """Publishes a message, and returns the first reply to it. Raises Rejected if nobody subscribes."""
+        return self._running_worker().call(
+            self._client.request(
+                topic,
+                payload,
+                properties=properties,
+                content_type=content_type,
+                response_topic=response_topic,
+                timeout=timeout,
+            )
+        )
+
+    def wait_for_subscribers(self, topic: str, count: int = 1, *, online: bool = False, timeout: Patience = ...) -> int:
+        """Returns how many subscribers the topic has, once that is `count` or more."""
+        return self._running_worker().call(
+            self._client.wait_for_subscribers(topic, count, online=online, timeout=timeout)
+        )
+
     def subscribe(
         self,
-        filter: str,
+        filter: Topic,
         *,
+        group: str | None = None,
+        where: str | None = None,
+        prefetch: int | None = None,
+        auto_ack: bool = True,
         qos: int = 1,
         retained: Retained = "new",
         retain_as_published: bool = False,
@@ -223,13 +282,21 @@ class Client:
         """Returns when the subscription is in force."""
         worker = self._running_worker()
         making = self._client.subscribe(
-            filter, qos=qos, retained=retained, retain_as_published=retain_as_published, timeout=timeout
+            filter,
+            group=group,
+            where=where,
+            prefetch=prefetch,
+            auto_ack=auto_ack,
+            qos=qos,
+            retained=retained,
+            retain_as_published=retain_as_published,
+            timeout=timeout,
         )
-        return Subscription(worker.call(making)._mailbox, worker)
+        return Subscription(worker.call(making)._source._replace(publish=self.publish), worker)
 
-    def unsubscribe(self, filter: str, *, timeout: Patience = ...) -> None:
-        """Ends a subscription, durable or not, and discards its unread messages."""
-        self._running_worker().call(self._client.unsubscribe(filter, timeout=timeout))
+    def unsubscribe(self, filter: Topic, *, group: str | None = None, timeout: Patience = ...) -> None:
+        """Ends a subscription, durable or not, and discards its unread messages; or leaves a group."""
+        self._running_worker().call(self._client.unsubscribe(filter, group=group, timeout=timeout))
 
     def _running_worker(self) -> _Worker:
         if (worker := self._worker) is None:

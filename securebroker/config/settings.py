@@ -69,11 +69,14 @@ class Limits:
     max_sessions_per_identity: int | None = 50_000
     max_subscriptions_per_identity: int | None = 200_000
     max_retained_bytes_per_identity: int | None = 128 * 2**20
+    max_content_filters_per_identity: int | None = 100
+    max_disk_bytes: int | None = None
 
     def __str__(self) -> str:
         limits = (
             ("message", self.max_message_bytes, " bytes"),
             ("connections", self.max_connections, ""),
+            ("disk", self.max_disk_bytes, " bytes"),
             ("session expiry", self.max_session_expiry_s, " s"),
             ("keep-alive", self.max_keepalive_s, " s"),
             ("dead letters", self.max_dead_letters, ""),
@@ -81,6 +84,7 @@ class Limits:
             ("for each identity: sessions", self.max_sessions_per_identity, ""),
             ("subscriptions", self.max_subscriptions_per_identity, ""),
             ("retained", self.max_retained_bytes_per_identity, " bytes"),
+            ("content filters", self.max_content_filters_per_identity, ""),
         )
         return ", ".join(f"{name} {f'{value}{unit}' if value else 'unlimited'}" for name, value, unit in limits)
 

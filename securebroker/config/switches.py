@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from ..logs import quoted
 from .settings import PROTOCOLS
-from .units import parse_count, parse_duration, parse_size
+from .units import limit_of, parse_count, parse_duration, parse_size
 
 
 def _port(text: str) -> int:
@@ -46,17 +46,6 @@ def _admin(text: str) -> str:
     return text
 
 
-def _limit(parse: Callable[[str], int]) -> Callable[[str], int | None]:
-    def parse_limit(text: str) -> int | None:
-        if text.lower() == "unlimited":
-            return None
-        if (value := parse(text)) == 0:
-            raise ValueError("a limit of 0 allows nothing; for no limit, write unlimited")
-        return value
-
-    return parse_limit
-
-
 class Switch(NamedTuple):
     names: tuple[str, ...]
     scope: Literal["listener", "tls", "own", "broker", "limits"]
@@ -82,46 +71,54 @@ SWITCHES = (
     Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
     Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
     Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
-    Switch(("--max-message",), "limits", "max_message_bytes", _limit(parse_size), "Largest packet (4MiB)"),
-    Switch(("--max-connections",), "limits", "max_connections", _limit(parse_count), "Open at once (20000)"),
+    Switch(("--max-message",), "limits", "max_message_bytes", limit_of(parse_size), "Largest packet (4MiB)"),
+    Switch(("--max-connections",), "limits", "max_connections", limit_of(parse_count), "Open at once (20000)"),
+    Switch(("--max-disk",), "limits", "max_disk_bytes", limit_of(parse_size), "Store (free space less a reserve)"),
     Switch(
         ("--max-session-expiry",),
         "limits",
         "max_session_expiry_s",
-        _limit(parse_duration),
+        limit_of(parse_duration),
         "Longest that a client may stay away (30d)",
     ),
     Switch(
         ("--max-keepalive",),
         "limits",
         "max_keepalive_s",
-        _limit(parse_duration),
+        limit_of(parse_duration),
         "Longest keep-alive (unlimited)",
     ),
     Switch(
-        ("--max-dead-letters",), "limits", "max_dead_letters", _limit(parse_count), "Refused messages kept (100000)"
+        ("--max-dead-letters",), "limits", "max_dead_letters", limit_of(parse_count), "Refused messages kept (100000)"
     ),
-    Switch(("--max-dead-letter-bytes",), "limits", "max_dead_letter_bytes", _limit(parse_size), "Their size (64MiB)"),
+    Switch(("--max-dead-letter-bytes",), "limits", "max_dead_letter_bytes", limit_of(parse_size), "Their size (64MiB)"),
     Switch(
         ("--max-identity-sessions",),
         "limits",
         "max_sessions_per_identity",
-        _limit(parse_count),
+        limit_of(parse_count),
         "Of one identity (50000)",
     ),
     Switch(
         ("--max-identity-subscriptions",),
         "limits",
         "max_subscriptions_per_identity",
-        _limit(parse_count),
+        limit_of(parse_count),
         "Of one identity (200000)",
     ),
     Switch(
         ("--max-identity-retained",),
         "limits",
         "max_retained_bytes_per_identity",
-        _limit(parse_size),
+        limit_of(parse_size),
         "Of one identity (128MiB)",
+    ),
+    Switch(
+        ("--max-identity-where",),
+        "limits",
+        "max_content_filters_per_identity",
+        limit_of(parse_count),
+        "Content filters of one identity (100)",
     ),
 )
 BY_NAME = {name: switch for switch in SWITCHES for name in switch.names}

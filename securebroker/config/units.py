@@ -1,7 +1,7 @@
 """Quantities as people write them. Each parser raises ValueError, saying what to write."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from fractions import Fraction
 
 from ..logs import quoted
@@ -21,6 +21,19 @@ def parse_duration(text: str) -> int:
 
 def parse_count(text: str) -> int:
     return _parse(text, {"": 1}, "a whole number")
+
+
+def limit_of(parse: Callable[[str], int]) -> Callable[[str], int | None]:
+    """A parser that also takes `unlimited`, as None."""
+
+    def parse_limit(text: str) -> int | None:
+        if text.lower() == "unlimited":
+            return None
+        if (value := parse(text)) == 0:
+            raise ValueError("a limit of 0 allows nothing; for no limit, write unlimited")
+        return value
+
+    return parse_limit
 
 
 def _parse(text: str, units: Mapping[str, int], expected: str) -> int:

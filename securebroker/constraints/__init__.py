@@ -1,11 +1,16 @@
-"""Turns the blocks of constraints.ini into the rules that every message must pass."""
+"""Turns the blocks of constraints.ini into the rules that every message must pass, and the policies for queueing it."""
 
 from .checks import time_limit_on_checks
 from .loader import load_constraints, parse_constraints
+from .policy import Lane, Overflow, Policy, Rate
 from .rules import Constraints, Rule, RuleBlock, Violation, all_surely_pass, first_violation
 
 __all__ = [
     "Constraints",
+    "Lane",
+    "Overflow",
+    "Policy",
+    "Rate",
     "Rule",
     "RuleBlock",
     "Violation",

@@ -8,6 +8,7 @@ from ..config.blocks import Block
 from ..config.lists import doubts_about_list
 from ..logs import quoted
 from ..topics import covers, intersection
+from .policy import A_POLICY
 from .rules import Constraints, Rule, RuleBlock, domain_of, passes
 from .validators import A_RULE
 
@@ -20,9 +21,14 @@ _ODD_HEADERS = {
     re.compile(r"[/:]$"): "this matches only topics that end in that character",
     re.compile(r"[\s,;=\[\]\\]"): "all of this is one filter, with levels divided by /",
 }
+_POLICY_IN_A_VALUE = re.compile(rf"[\s,;]{A_POLICY}", re.IGNORECASE)
 _LOST_IN_A_COMMENT = {
-    re.compile(rf"^\s*#\s*\{{\s*{A_RULE}", re.IGNORECASE): "this line is a comment; for every topic write [#]",
-    re.compile(rf"^\s*[^\s#;][^#]*\s;\s*{A_RULE}", re.IGNORECASE): "; starts a comment; write one rule a line",
+    re.compile(
+        rf"^\s*#\s*\{{\s*(?:{A_RULE}|{A_POLICY})", re.IGNORECASE
+    ): "this line is a comment; for every topic write [#]",
+    re.compile(
+        rf"^\s*[^\s#;][^#]*\s;\s*(?:{A_RULE}|{A_POLICY})", re.IGNORECASE
+    ): "; starts a comment; write one rule a line",
     re.compile(
         r"^\s*(?:also|enum|except|required)\s*=[^#\"']*\s;\s*\S+\s*$", re.IGNORECASE
     ): "; starts a comment; divide items with commas",
@@ -49,13 +55,15 @@ def _about_the_writing(block: Block) -> Iterator[str]:
     if advice and not header.was_quoted:
         yield f"{header.place}: {quoted(header.text)}: {advice} (if it is right, put it in quotes)"
     for setting in block.settings:
-        if (name := setting.name.text.lower()) in ("also", "enum", "except"):
+        if not setting.value.was_quoted and _POLICY_IN_A_VALUE.search(setting.value.written):
+            yield f"{setting.value.place}: a policy is part of this value; write one rule a line, or quote the value"
+        elif (name := setting.name.text.lower()) in ("also", "enum", "except", "groups"):
             yield from (f"{setting.value.place}: {name}: {doubt}" for doubt in doubts_about_list(setting.value))
 
 
 def _about_the_block(block: RuleBlock) -> Iterator[str]:
     name = quoted(block.filter)
-    if not block.rules:
+    if not block.rules and not block.policies:
         yield f"the block {name} has no rules" + (
             "; also, except and mode work only within a block" * bool(block.modifiers)
         )
@@ -66,6 +74,8 @@ def _about_the_block(block: RuleBlock) -> Iterator[str]:
             yield f"except={skipped} matches no topic of {name}; write the filter in full, from its first level"
         elif "*" in skipped:
             yield f"except={skipped}: * is no wildcard; the wildcards are + and #"
+    if block.excepts and any(line.name == "groups" for line in block.policies):
+        yield f"the groups of {name} get all of its topics, whatever 'except' says; give them a block of their own"
     if any(rule.also - {b""} and rule.name == "retain" for rule in block.rules):
         yield f"the payloads of 'also' may be retained in {name}; give retain=never a block of its own"
 

@@ -12,12 +12,15 @@ from ..logs import printable, quoted
 from ..topics import filter_problem
 from . import fields
 from .lint import warnings_about
+from .policy import A_POLICY, POLICIES, PolicyLine
 from .rules import Constraints, Rule, RuleBlock
 from .validator import Validator
 from .validators import A_RULE, MODIFIERS, RULE_NAMES, VALIDATORS, Context
 
 _FIELD = re.compile(r"field(?:\.|(?=\[))(.*)", re.IGNORECASE)
 _SECOND_RULE = re.compile(rf"[\s,;]{A_RULE}", re.IGNORECASE)
+_SECOND_OF_EITHER = re.compile(rf"[\s,;](?:{A_RULE}|{A_POLICY})", re.IGNORECASE)
+_NAMES = (*RULE_NAMES, *POLICIES)
 _MODES = ("enforce", "warn")
 
 
@@ -42,16 +45,19 @@ class _Loader:
         self._context = context
         self._built: dict[tuple[str, str, bool], list[tuple[str, Validator]]] = {}
         """Large files say the same of many topics, and schemas and patterns are costly to build."""
+        self._policy_lines: dict[tuple[str, str], int] = {}
 
     def block(self, block: Block) -> RuleBlock:
         topic_filter = block.filter.text
-        validators, modifiers = [], []
+        validators, modifiers, policies = [], [], []
         given: dict[str, list[str]] = {name: [] for name in MODIFIERS}
         for setting in block.settings:
             name, value, line = _name(setting), setting.value, setting.name.line
             try:
-                _check_is_one_rule(value)
-                if name in MODIFIERS:
+                _check_is_one_rule(value, _SECOND_OF_EITHER if name in POLICIES else _SECOND_RULE)
+                if name in POLICIES:
+                    policies.append(self._policy(topic_filter, name, setting))
+                elif name in MODIFIERS:
                     given[name] += _modifier(name, value, given[name])
                     modifiers.append((line, f"{name}={printable(value.written)}"))
                 else:
@@ -63,7 +69,15 @@ class _Loader:
             Rule(self._file, line, topic_filter, name, text, built, also, only_warns)
             for line, name, text, built in validators
         ]
-        return RuleBlock(topic_filter, block.filter.line, rules, given["except"], modifiers)
+        return RuleBlock(topic_filter, block.filter.line, rules, given["except"], modifiers, policies)
+
+    def _policy(self, topic_filter: str, name: str, setting: Setting) -> PolicyLine:
+        line, value = setting.name.line, setting.value
+        if earlier := self._policy_lines.get((topic_filter, name)):
+            advice = "name all the groups on one line, with commas" if name == "groups" else "keep one of the two"
+            raise ValueError(f"line {earlier} has set it already; {advice}")
+        self._policy_lines[topic_filter, name] = line
+        return PolicyLine(topic_filter, line, name, f"{name}={printable(value.text)}", POLICIES[name](value))
 
     def _validators(self, name: str, value: Word) -> list[tuple[str, Validator]]:
         key = name, value.written, value.meets_comment
@@ -83,18 +97,18 @@ class _Loader:
 def _name(setting: Setting) -> str:
     """In lower case, but for a field's path."""
     written = setting.name.text
-    if (name := written.lower()) in RULE_NAMES:
+    if (name := written.lower()) in _NAMES:
         return name
     if _FIELD.fullmatch(written):
         return "field" + written[len("field") :]
     word, dot, path = written.partition(".")
-    advice = did_you_mean(word, [*RULE_NAMES, "field"]).replace("field", f"field.{printable(path) if dot else 'PATH'}")
+    advice = did_you_mean(word, [*_NAMES, "field"]).replace("field", f"field.{printable(path) if dot else 'PATH'}")
     raise setting.name.error(f"unknown rule {quoted(written)}; {advice}")
 
 
-def _check_is_one_rule(value: Word) -> None:
+def _check_is_one_rule(value: Word, start_of_another: re.Pattern[str]) -> None:
     """A list or a pattern would take a second rule on its line for a part of itself."""
-    if "=" in value.text and (second := _SECOND_RULE.search(re.sub(QUOTED, "_", value.written))):
+    if "=" in value.text and (second := start_of_another.search(re.sub(QUOTED, "_", value.written))):
         raise ValueError(f"{quoted(second[0][1:])} is part of this value; write one rule a line, or quote the value")
 
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from ..message import Envelope, trial_message
-from ..topics import TopicTree, covers
+from ..topics import TopicTree, covers, has_wildcards, intersection, shared
+from .policy import DEFAULT_PARTITIONS, LANE_POLICIES, Policy, PolicyLine, most_specific, policy_of
 from .readers import Unreadable, excerpt, read_all
 from .validator import Domain, Validator
 
@@ -34,6 +35,7 @@ class RuleBlock(Struct, frozen=True):
     excepts: list[str]
     modifiers: list[tuple[int, str]]
     """The lines of `also`, `except` and `mode`, for showing."""
+    policies: list[PolicyLine]
 
     def exception_for(self, topic: str) -> str | None:
         """The `except` filter that takes `topic`, or all of a filter, out of this block."""
@@ -61,10 +63,12 @@ class Constraints:
         self._tree: TopicTree[list[RuleBlock]] = TopicTree()
         for topic_filter, group in self.by_filter.items():
             self._tree.put(topic_filter, group)
+        self._with_policies = [block for block in blocks if block.policies]
+        self._default_policy = policy_of({})
 
     @property
     def rule_count(self) -> int:
-        return sum(len(block.rules) for block in self.blocks)
+        return sum(len(block.rules) + len(block.policies) for block in self.blocks)
 
     def summary(self) -> str:
         if not self.rule_count:
@@ -85,6 +89,44 @@ class Constraints:
         rules = [rule for block in blocks if not block.exception_for(topic) for rule in block.rules]
         # Those that only warn go last, so that the first violation is a refusal if there is any.
         return _in_order(r for r in rules if not r.only_warns) + _in_order(r for r in rules if r.only_warns)
+
+    def policy_lines_for(self, topic: str) -> dict[str, PolicyLine]:
+        """By name, the lines that decide for `topic`, or for all of a filter."""
+        blocks = self.blocks_for(topic) if self._with_policies else ()
+        return most_specific(line for block in blocks if not block.exception_for(topic) for line in block.policies)
+
+    def policy_for(self, topic: str) -> Policy:
+        return policy_of(lines) if (lines := self.policy_lines_for(topic)) else self._default_policy
+
+    def declared_groups(self) -> list[str]:
+        """Each as the filter that its members subscribe to."""
+        lines = (line for block in self._with_policies for line in block.policies if line.name == "groups")
+        return [shared(group, line.filter) for line in lines for group in line.value]
+
+    def has_one_lane(self, topic_filter: str) -> bool:
+        """Whether all the filter's topics surely share a lane."""
+        return not self._lines_for_a_part(topic_filter, *LANE_POLICIES, "buffer_qos0")
+
+    def partitions_for(self, topic_filter: str) -> int | None:
+        """Of a group on this filter. None if none of its topics has a key."""
+        whole = self.policy_lines_for(topic_filter)
+        keys = self._lines_for_a_part(topic_filter, "key")
+        if not any(line and line.value for line in [whole.get("key"), *keys]):
+            return None
+        counts = [whole["partitions"]] if "partitions" in whole else self._lines_for_a_part(topic_filter, "partitions")
+        return max((line.value for line in counts), default=DEFAULT_PARTITIONS)
+
+    def _lines_for_a_part(self, topic_filter: str, *names: str) -> list[PolicyLine]:
+        """Those of blocks that apply to some of the filter's topics, and perhaps not to all."""
+        if not has_wildcards(topic_filter):
+            return []
+        return [
+            line
+            for block in self._with_policies
+            for line in block.policies
+            if line.name in names and intersection(block.filter, topic_filter)
+            if not covers(block.filter, topic_filter) or any(intersection(e, topic_filter) for e in block.excepts)
+        ]
 
 
 def _in_order(rules: Iterable[Rule]) -> tuple[Rule, ...]:

@@ -1,4 +1,4 @@
-"""Messages that broke a rule, on their way to the store. The store drops the oldest of a kind to keep its bounds."""
+"""Messages that broke a rule or failed in a group, on their way to the store, which drops the oldest of a kind."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,7 @@ from msgspec import structs
 from ..message import Envelope
 from ..records import Kind
 from ..store.interface import Changes, Letter, LetterChanges
+from .disk import Disk
 from .journal import Journal
 from .quotas import KIB, MIB, Quotas
 
@@ -22,7 +23,8 @@ ROW_BYTES = 64  # what a letter takes on disk beyond its texts
 
 
 class DeadLetters:
-    def __init__(self, journal: Journal, quotas: Quotas) -> None:
+    def __init__(self, journal: Journal, disk: Disk, quotas: Quotas) -> None:
+        self._disk = disk
         self._journal = journal
         self._bounds = quotas.max_dead_letters, quotas.max_dead_letter_bytes
         self._max_size = (quotas.max_dead_letter_bytes or math.inf) / 2
@@ -35,25 +37,44 @@ class DeadLetters:
         self._unsaved_retained: dict[str, list[Letter]] = {}
         self._bytes = 0
 
+    def add_failed(self, message: Envelope, code: int, reason: str, group: str, deliveries: int) -> None:
+        """It was acknowledged and only moves within the store, so it is kept however the disk is doing."""
+        self._keep(self._letter(Kind.FAILED, structs.replace(message, retain=False), code, reason, group, deliveries))
+        self.save_now()
+
     def add(self, kind: Kind, message: Envelope, code: int, reason: str) -> None:
-        texts = f"{message.topic}{message.sender}{message.client_id}{reason}".encode()
-        rest, payload_bytes = ROW_BYTES + len(texts) + len(message.properties), len(message.payload)
-        if rest + payload_bytes > self._max_size:
-            message = structs.replace(message, payload=message.payload[:CUT_PAYLOAD_BYTES])
-        size = rest + len(message.payload)
+        letter = self._letter(kind, message, code, reason)
         self._journal.defer(self)
-        if size > self._max_size or self._bytes >= MAX_UNWRITTEN_BYTES:
+        if self._bytes >= MAX_UNWRITTEN_BYTES or self._disk.is_full:
             self._unsaved.dropped[kind.value] += 1
+        elif not self._keep(letter):
             return
-        self._unsaved.added.append(letter := Letter(kind.value, message, code, reason, payload_bytes, size))
-        self._bytes += size
-        if message.retain:
-            self._unsaved_retained.setdefault(message.topic, []).append(letter)
-        if message.qos and kind is Kind.REFUSED and self._syncs_left and not self._journal.includes(self):
+        elif message.qos and kind is Kind.REFUSED and self._syncs_left and not self._journal.includes(self):
             self._syncs_left -= 1
             self.save_now()
         elif self._bytes >= FLUSH_BYTES:
             self.save_now()
+
+    def _letter(
+        self, kind: Kind, message: Envelope, code: int, reason: str, group: str = "", deliveries: int = 0
+    ) -> Letter:
+        texts = f"{message.topic}{message.sender}{message.client_id}{reason}{group}".encode()
+        rest, payload_bytes = ROW_BYTES + len(texts) + len(message.properties), len(message.payload)
+        if rest + payload_bytes > self._max_size:
+            message = structs.replace(message, payload=message.payload[:CUT_PAYLOAD_BYTES])
+        size = rest + len(message.payload)
+        return Letter(kind.value, message, code, reason, payload_bytes, size, False, 0, group, deliveries)
+
+    def _keep(self, letter: Letter) -> bool:
+        if letter.size > self._max_size:
+            self._unsaved.dropped[letter.kind] += 1
+            return False
+        self._unsaved.added.append(letter)
+        self._bytes += letter.size
+        self._disk.spend(0, letter.size)
+        if letter.message.retain:
+            self._unsaved_retained.setdefault(letter.message.topic, []).append(letter)
+        return True
 
     def supersede(self, topic: str) -> None:
         """A newer message has set or cleared what `topic` retains, and replaying an older one must not undo that."""

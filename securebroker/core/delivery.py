@@ -63,6 +63,28 @@ class Burst(Struct):
     """For outlets, so that those which would encode the burst alike do it once."""
 
 
+class Refusal(Struct, frozen=True):
+    """A subscriber's no to a delivery. Only a group makes more of it than of an acknowledgement."""
+
+    code: int
+    reason: str
+    retry_after_s: float | None = None
+    """It wants the message again, after this long."""
+    is_unread: bool = False
+    """It has not looked at the message, so this is no failure."""
+
+
+class Share(Protocol):
+    """A group's use of a session's connection."""
+
+    def pump(self) -> None:
+        """Learns that the connection may have room."""
+
+    def settled(self, flights: "list[Flight]") -> None: ...
+
+    def refused(self, flight: "Flight", refusal: Refusal) -> None: ...
+
+
 class Flight(Struct, gc=False):
     """A message that has left the queue for one session, until that session acknowledges it."""
 
@@ -75,6 +97,8 @@ class Flight(Struct, gc=False):
     qos: int
     retain: bool
     identifiers: tuple[int, ...]
+    share: Share | None = None
+    """Set if the message is a group's. Then it is not the session's to save or to send again."""
     released: bool = False
     dup: bool = False
     saved: bool = False
@@ -97,6 +121,10 @@ class Outlet(Protocol):
     @property
     def may_administer(self) -> bool: ...
 
+    @property
+    def is_slowed(self) -> bool:
+        """Its own publishes are being held up."""
+
     def unread_bytes(self) -> int: ...
 
     def send_burst(self, burst: Burst, terms: Terms) -> int:
@@ -107,3 +135,6 @@ class Outlet(Protocol):
 
     def displace(self) -> None:
         """Ends the connection, because another has claimed its session."""
+
+    def dismiss(self, cause: str) -> None:
+        """Ends the connection, and the client may come back."""

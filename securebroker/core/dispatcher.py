@@ -3,7 +3,10 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from operator import attrgetter
 
-from ..constraints import Constraints, Violation, all_surely_pass, first_violation
+from msgspec import structs
+
+from ..constraints import Constraints, Policy, Violation, all_surely_pass, first_violation
+from ..constraints.where import Where, document_of
 from ..logs import ThrottledLog, log, quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason, is_failure
@@ -11,24 +14,25 @@ from ..records import Kind
 from ..security.access import Access
 from .dead_letters import DeadLetters
 from .delivery import Burst
+from .disk import Disk
+from .queues import Feed, Feeds
 from .quotas import Quotas
+from .regulator import Regulator, stamped
 from .retained import Retained
-from .routes import FOR_THE_BROKER, Route, Routes, Verdict, not_granted
-from .streams import Streams
+from .routes import Route, Routes
+from .verdicts import ACCEPTED, FOR_THE_BROKER, UNHEARD, Verdict, not_granted
 
 MIN_JUDGED_TOGETHER = 8  # fewer messages are quicker to judge one by one
 
 _topic_of, _payload_of = attrgetter("topic"), attrgetter("payload")
-
-ACCEPTED = Verdict(Reason.SUCCESS)
-UNHEARD = Verdict(Reason.NO_MATCHING_SUBSCRIBERS)
 
 
 class Dispatcher:
     def __init__(
         self,
         constraints: Constraints,
-        streams: Streams,
+        feeds: Feeds,
+        disk: Disk,
         retained: Retained,
         dead_letters: DeadLetters,
         quotas: Quotas,
@@ -42,11 +46,13 @@ class Dispatcher:
         """Takes what is published under $CONTROL/."""
         self._refusals = ThrottledLog("messages were refused; 'securebroker dead-letters' lists them")
         self._warnings = ThrottledLog("messages were let through by mode=warn")
-        self._streams = streams
+        self._feeds = feeds
+        self._disk = disk
+        self._regulator = Regulator(feeds, disk, clock)
         self._retained = retained
         self._dead_letters = dead_letters
         self._clock = clock
-        self._routes = Routes(constraints, streams, quotas.max_route_bytes)
+        self._routes = Routes(constraints, feeds, quotas.max_route_bytes)
 
     def enforce(self, constraints: Constraints) -> None:
         """Judges by these from the next message on."""
@@ -61,6 +67,12 @@ class Dispatcher:
         self._routes.admit(access)
         self.access_since = self.last_id
         """The id of the last message that was accepted under other access rules."""
+
+    def policy_for(self, topic: str) -> Policy:
+        return self._routes.resolve(topic).policy
+
+    def route_for(self, topic: str) -> Route:
+        return self._routes.resolve(topic)
 
     def bar_for(self, identity: str, topic: str) -> Verdict | None:
         """Why nothing that this identity publishes to this topic goes to subscribers."""
@@ -77,45 +89,77 @@ class Dispatcher:
         return {topic for topic, readers in permits if readers and not readers.admits(identity)}
 
     def publish(
-        self, messages: list[Envelope], *, stop_when_full: bool = False, is_replay: bool = False
+        self,
+        messages: list[Envelope],
+        *,
+        may_wait: bool = False,
+        stop_when_full: bool = False,
+        is_replay: bool = False,
+        only: Feed | None = None,
     ) -> list[Verdict]:
         """Judges and passes on messages that one client sent in a row, at one QoS.
 
-        QoS 0 messages go out at once. The others go out when the journal's open batch completes, which is
-        also when the caller may give the client its verdicts. With `stop_when_full`, a message that finds no
-        room gets the last verdict, so that the rest cannot overtake it. A replayed dead letter that is
-        refused is not recorded again.
+        QoS 0 messages go out at once, unless they are queued. The others go out when the journal's open batch
+        completes, which is also when the caller may give the client its verdicts. A message that `may_wait` and
+        has to gets the last verdict, so that the rest cannot overtake it. With `stop_when_full`, so does one that
+        finds no room. A replayed dead letter that is refused is not recorded again, and may go to `only` one feed.
         """
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
         run: list[Envelope] = []
         run_route = granted = None
         in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
+        disk_is_full = self._disk.is_full
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
             if route.writers and route is not granted and not (verdict := self.bar_for(message.sender, message.topic)):
                 granted = route
-            if in_doubt and route.rules and not verdict and (violation := first_violation(route.rules, message)):
-                verdict = self._weigh(violation, message)
-            if not verdict and (message.qos or message.retain):
-                message.id = self.last_id = self.last_id + 1
-                if message.retain and (no_room := self._retained.update(message)):
-                    verdict = Verdict(Reason.QUOTA_EXCEEDED, no_room)
-                elif message.retain and not is_replay:
-                    self._dead_letters.supersede(message.topic)
+            violation = first_violation(route.rules, message) if in_doubt and route.rules and not verdict else None
+            if violation:
+                verdict, violation = self._weigh(violation, message)
+            if not verdict:
+                if route is not run_route:
+                    route = route.to([only]) if only else route.for_content_of(message)
+                    if run_route is None or not route.leads_where(run_route):
+                        self._dispatch(run, run_route)
+                        run = []
+                    run_route = route
+                if route.is_regulated or disk_is_full:
+                    verdict = self._regulator.admit(message, route, len(run), may_wait=may_wait)
+                if not verdict and (message.qos or message.retain or route.qos0_feeds):
+                    message.id = self.last_id = self.last_id + 1
+                    verdict = self._retain(message, is_replay=is_replay) if message.retain else None
             if verdict:
-                verdicts.append(verdict if is_replay else self._turn_aside(message, verdict))
-                if stop_when_full and verdicts[-1].code == Reason.QUOTA_EXCEEDED:
+                is_final = verdict.awaits is None
+                verdicts.append(self._turn_aside(message, verdict) if is_final and not is_replay else verdict)
+                if not is_final or (stop_when_full and verdicts[-1].code == Reason.QUOTA_EXCEEDED):
                     break
                 continue
-            if route is not run_route and (run_route is None or not route.leads_where(run_route)):
-                self._dispatch(run, run_route)
-                run, run_route = [], route
+            if violation:
+                self._let_through(violation, message)
             run.append(message)
-            verdicts.append(ACCEPTED if route.streams else UNHEARD)
+            verdicts.append(ACCEPTED if route.feeds else UNHEARD)
         self._dispatch(run, run_route)
         return verdicts
+
+    def publish_will(self, will: Envelope) -> None:
+        [verdict] = self.publish([will])
+        if will.qos and verdict.code == Reason.QUOTA_EXCEEDED:  # nobody is left to send it again
+            self._dead_letters.add(Kind.REFUSED, will, verdict.code, verdict.reason)
+
+    def give_up(self, messages: list[Envelope], reason: str) -> None:
+        """For QoS 0 messages that were held up, and can wait no longer."""
+        for message in messages:
+            self._turn_aside(message, Verdict(Reason.QUOTA_EXCEEDED, reason))
+
+    def _retain(self, message: Envelope, *, is_replay: bool) -> Verdict | None:
+        if no_room := self._retained.update(message):
+            return Verdict(Reason.QUOTA_EXCEEDED, no_room)
+        self._disk.spend(1, len(message.payload))
+        if not is_replay:
+            self._dead_letters.supersede(message.topic)
+        return None
 
     def _all_surely_pass(self, messages: list[Envelope]) -> bool:
         topic, *others = set(map(_topic_of, messages))
@@ -124,25 +168,28 @@ class Dispatcher:
         return all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
 
     def _dispatch(self, run: list[Envelope], route: Route | None) -> None:
-        if route is None:
+        if route is None or not run:
             return
-        if run[0].qos:
-            self._streams.append(route.streams, run)
-        else:
+        if feeds := route.feeds if run[0].qos else route.qos0_feeds:
+            self._feeds.append(feeds, route.policy.lane, run)
+        if not run[0].qos:
             burst = Burst(run, {})
             for subscriber, interest in route.audience:
                 subscriber.offer(burst, interest)
 
-    def _weigh(self, violation: Violation, message: Envelope) -> Verdict | None:
+    def _weigh(self, violation: Violation, message: Envelope) -> tuple[Verdict | None, Violation | None]:
+        """The refusal, or else what to warn of."""
         # An empty retained message is the only way to clear a topic, so rules cannot stand in its way.
         if message.retain and not message.payload and self._retained.get(message.topic):
-            return None
+            return None, None
+        if violation.rule.only_warns:
+            return None, violation
+        return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason), None
+
+    def _let_through(self, violation: Violation, message: Envelope) -> None:
         verdict = Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
-        if not violation.rule.only_warns:
-            return verdict
         _log(self._warnings, "let through a message", message, verdict)
         self._dead_letters.add(Kind.WARNED, message, verdict.code, verdict.reason)
-        return None
 
     def _turn_aside(self, message: Envelope, verdict: Verdict) -> Verdict:
         """Deals with a message that goes to no subscriber: a request, or one that is refused."""
@@ -168,9 +215,6 @@ class Dispatcher:
             return Verdict(Reason.PAYLOAD_FORMAT_INVALID, violation.reason)
         return None
 
-    def has_subscribers(self, topic: str) -> bool:
-        return bool(self._routes.resolve(topic).streams)
-
     def admit_will(self, will: Envelope) -> Verdict | None:
         """Judges a will as its client connects. Returns the refusal, if there is one."""
         if refusal := self.foresee(will):
@@ -178,21 +222,32 @@ class Dispatcher:
             self._dead_letters.add(Kind.WILL, will, refusal.code, refusal.reason)
         return refusal
 
-    def retained_for(self, topic_filter: str, last_id: int) -> Iterator[Envelope | None]:
+    def retained_for(self, topic_filter: str, last_id: int, where: Where | None) -> Iterator[Envelope | None]:
         """What was retained by `last_id`, still is, and passes today's rules. Anything newer arrives live.
 
         None stands for some work that found nothing.
         """
         for message in self._retained.matching(topic_filter):
-            if message is None or message.id > last_id or message.expired(self._clock()):
+            if (
+                message is None
+                or message.id > last_id
+                or message.expired(self._clock())
+                or (where and not where.takes(document_of(message.payload)))
+            ):
                 yield None
             elif refusal := self.objection_to(message):  # no dead letter, as it stays retained
                 _log(self._refusals, "withheld a retained message", message, refusal)
                 yield None
+            elif self.policy_for(message.topic).stamps_sender:  # it may have been retained before that was so
+                yield structs.replace(message, properties=stamped(message))
             else:
                 yield message
 
+    def tick(self, now: float) -> None:
+        self._regulator.tick(now)
+
     def flush_logs(self) -> None:
+        self._regulator.reports.flush()
         self._refusals.flush()
         self._warnings.flush()
 

@@ -3,18 +3,24 @@
 import asyncio
 import time
 from collections.abc import Callable
+from itertools import count
 
 from ..constraints import Constraints
 from ..security.access import Access
 from ..store.interface import Snapshot, Store
 from .dead_letters import DeadLetters
+from .disk import Disk
 from .dispatcher import Dispatcher
+from .groups import Groups
 from .journal import Journal
+from .queues import Expiry, Feeds, Streams
 from .quotas import Allowance, Quotas
+from .receipts import Receipts
+from .reports import Reports
 from .retained import Retained
 from .services import Services
 from .sessions import Sessions
-from .streams import Streams
+from .waiting import WaitingRoom
 
 SURVEY_S = 1.0  # for counting the retained messages that new rules withhold; the rest go uncounted
 TICK_S = 0.25  # how late an expiry may be, and how much progress at QoS 1 a crash may undo
@@ -35,23 +41,59 @@ class Hub:
         self.clock = clock
         self.quotas = quotas
         self.journal = Journal(store)
-        self._streams = Streams(self.journal, quotas)
+        self.disk = Disk(self.journal, quotas.max_disk_bytes)
+        self.streams = Streams(self.journal, self.disk, quotas)
+        self._feeds = Feeds(self.streams, self.journal, constraints)
+        self._expiry = Expiry(self.streams, self.journal, clock)
+        self._reports = Reports()
         self.retained = Retained(self.journal, quotas)
-        self.retained.restore(snapshot.retained)
-        self.dead_letters = DeadLetters(self.journal, quotas)
+        self.dead_letters = DeadLetters(self.journal, self.disk, quotas)
         self.dispatcher = Dispatcher(
-            constraints, self._streams, self.retained, self.dead_letters, quotas, clock, snapshot.last_message_id
+            constraints,
+            self._feeds,
+            self.disk,
+            self.retained,
+            self.dead_letters,
+            quotas,
+            clock,
+            snapshot.last_message_id,
         )
         self.dispatcher.admit(access)
-        subscriptions = Allowance(
-            quotas.max_subscriptions_per_identity, "subscriptions", "--max-identity-subscriptions"
+        self.waiting = WaitingRoom(self.dispatcher, self.journal, quotas)
+        self.streams.on_room = self.waiting.wake
+        self.receipts = Receipts(quotas.max_receipts)
+        services = Services(
+            self.journal,
+            self.streams,
+            self._feeds,
+            self.dispatcher,
+            self.dead_letters,
+            self.receipts,
+            self._reports,
+            quotas,
+            Allowance(quotas.max_subscriptions_per_identity, "subscriptions", "--max-identity-subscriptions"),
+            Allowance(quotas.max_content_filters_per_identity, "content filters", "--max-identity-where"),
+            count(max([0, *snapshot.sessions, *snapshot.groups, *snapshot.wills]) + 1),
+            clock,
         )
-        self.sessions = Sessions(Services(self.journal, self._streams, self.dispatcher, quotas, subscriptions, clock))
+        self.groups = Groups(services, constraints)
+        self.sessions = Sessions(services, self.groups)
+        self._restore(snapshot, constraints)
+
+    def _restore(self, snapshot: Snapshot, constraints: Constraints) -> None:
+        self.retained.restore(snapshot.retained)
+        self._feeds.restore(snapshot.streams)
+        self.groups.restore(snapshot)
         self.sessions.restore(snapshot)
+        self._feeds.drop_unclaimed()
+        self.groups.enforce(constraints)
+        self.sessions.resume()
 
     async def enforce(self, constraints: Constraints) -> list[str]:
         """Judges by these from the next message on. Returns a warning if they withhold retained messages."""
         self.dispatcher.enforce(constraints)
+        self._feeds.enforce(constraints)
+        self.groups.enforce(constraints)
         withheld, deadline, at_least = 0, time.monotonic() + SURVEY_S, ""
         for message in self.retained.matching("#"):
             withheld += bool(message and self.dispatcher.objection_to(message))
@@ -63,20 +105,30 @@ class Hub:
 
     async def admit(self, access: Access | None) -> list[str]:
         self.dispatcher.admit(access)
+        self.groups.review_access()
         return []
 
     def tick(self) -> None:
         now = self.clock()
         self.retained.tick(now)
         self.sessions.tick(now)
-        self._streams.tick()
+        self.groups.tick(now)
+        self.dispatcher.tick(now)
+        self.waiting.tick()
+        stirred = self.streams.tick()
+        self._feeds.tidy(stirred)
+        self._expiry.tick(stirred)
+        self._reports.tick(now)
         self.dead_letters.tick()
         self.journal.checkpoint()
+        self.disk.tick()
 
     def stop(self) -> None:
         """Makes `journal.run` return once everything is saved. No connection may be left."""
+        self.waiting.stop()
         self.tick()
-        self.sessions.report_all()
-        self.sessions.reports.flush()
+        self._reports.flush()
+        self.groups.notes.flush()
+        self.disk.changes.flush()
         self.dispatcher.flush_logs()
         self.journal.stop()

@@ -1,4 +1,4 @@
-"""The count of what one session never received, and why."""
+"""The count of what one session or group never received, and why."""
 
 from collections.abc import Callable
 from enum import StrEnum
@@ -12,6 +12,8 @@ class Drop(StrEnum):
     EXPIRED = "expired"
     TOO_LARGE = "too large"
     NOT_ALLOWED = "not allowed"
+    PURGED = "purged"
+    DEAD_LETTER = "dead letter"
 
 
 class Ledger:
@@ -20,7 +22,7 @@ class Ledger:
     def __init__(self, drops: dict[str, int], note_trouble: Callable[[], None]) -> None:
         self.drops = drops
         self.note_trouble = note_trouble
-        """Has the session saved and named in the log, soon."""
+        """Has its owner saved and named in the log, soon."""
 
     def drop(self, why: Drop, count: int) -> None:
         if count:

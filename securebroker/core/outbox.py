@@ -1,37 +1,43 @@
 """Moves messages from a session's backlog to its connection, as fast as the client takes them and no faster."""
 
-import asyncio
+import json
 import math
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple, Protocol
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, NamedTuple, Protocol
 
+from ..constraints.where import Where
 from ..errors import StoreError
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
+from ..mqtt.extensions import NOTICE_TOPIC
+from ..mqtt.properties import Properties, encode_forwarded
+from ..mqtt.reasons import Reason
 from ..store.interface import Store
-from .backlog import Backlog, Run
-from .delivery import Burst, Flight, Interest, Outlet, Terms
-from .ledger import Drop, Ledger
+from .delivery import Burst, Flight, Interest, Outlet, Refusal, Share, Terms
+from .later import Later
+from .ledger import Drop
+from .queues import Backlog, Owner, Run
 from .quotas import KIB
 from .services import Services
-from .streams import Cursor
 from .window import Window
 
 TURN_BYTES = 256 * KIB  # sent to one session before the others get their turn
 SEARCH_BYTES = KIB  # what a step of the search for retained messages counts for against that
 
+_PLAIN = Terms(0, False, ())
+_TOO_LARGE = Refusal(Reason.PACKET_TOO_LARGE, "it is over the client's Maximum Packet Size")
+_share_of = attrgetter("share")
 
-class Owner(Protocol):
+
+class Client(Owner, Protocol):
     """What an outbox needs of its session."""
 
     identity: str
     client_id: str
     durable: bool
-
-    def save_soon(self) -> None: ...
-
-    def save_now(self) -> None: ...
 
 
 class Replay(NamedTuple):
@@ -44,18 +50,23 @@ class Replay(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, owner: Owner, services: Services, ledger: Ledger, window: Window) -> None:
+    """Also the Subscriber of its session's own subscriptions."""
+
+    def __init__(self, owner: Client, services: Services, window: Window) -> None:
         self.outlet: Outlet | None = None
         self.identity = owner.identity
         self.window = window
-        self.backlog = Backlog(services.streams, services.journal, services.quotas, ledger, self.pump)
-        self.wake = self.backlog.wake
+        self.backlog = Backlog(owner, services.streams, services.journal, services.quotas, self.pump)
+        self.replays: dict[str, Replay] = {}
+        self.shares: list[Share] = []
+        """Those of the groups that it is a member of, while it is connected."""
+        self.prefetch: int | None = None
+        """A bound on the unacknowledged messages from its own backlog."""
         self._owner = owner
         self._services = services
-        self._ledger = ledger
-        self.replays: dict[str, Replay] = {}
-        self._holds = 0
-        self._pump_is_due = False
+        self._ledger = owner.ledger
+        self._holds = self._turn = 0
+        self._pump_later = Later(self.pump)
         # QoS 0 messages that must not overtake the CONNACK, or the first retained messages after a SUBACK.
         self._waiting: deque[tuple[Burst, Terms]] | None = None
         self._waiting_bytes = 0
@@ -71,24 +82,57 @@ class Outbox:
         self.outlet = None
         self._waiting, self._waiting_bytes = None, 0
         self.backlog.sleep()
+        self.window.settle([key for key, flight in self.window.flights.items() if flight.share])
+        self._services.receipts.forget(self)
 
-    def replay(self, topic_filter: str, last_id: int, interest: Interest) -> None:
+    def remove_share(self, share: Share) -> None:
+        self.shares = [each for each in self.shares if each is not share]
+
+    @property
+    def room(self) -> int:
+        """How many more messages the connection takes now."""
+        outlet, window = self.outlet, self.window
+        if outlet is None or self._holds or outlet.congested or window.unsent or self.room_bytes <= 0:
+            return 0
+        return min(outlet.window, self._services.quotas.max_in_flight) - len(window.flights)
+
+    @property
+    def room_bytes(self) -> int:
+        return min(TURN_BYTES, self._services.quotas.max_in_flight_bytes - self.window.bytes)
+
+    def replay(self, topic_filter: str, last_id: int, interest: Interest, where: Where | None) -> None:
         """Sends retained messages once the open batch, and with it the answer to SUBSCRIBE, is out."""
-        messages = self._services.dispatcher.retained_for(topic_filter, last_id)
+        messages = self._services.dispatcher.retained_for(topic_filter, last_id, where)
         self.replays.pop(topic_filter, None)
         self.replays[topic_filter] = Replay(messages, last_id, interest.for_retained())
         if self.outlet:
-            self._waiting = self._waiting or deque()
-            self._hold()
+            self.await_answer()
+
+    def await_answer(self) -> None:
+        """Sends nothing ahead of the answer to the packet that is being read."""
+        self._waiting = self._waiting or deque()
+        self._hold()
+
+    def notify(self, content: dict[str, Any] | bytes, token: bytes | None = None) -> None:
+        """Sends a notice that the client has asked for. It needs no subscription."""
+        payload = content if isinstance(content, bytes) else json.dumps(content).encode()
+        properties = encode_forwarded(Properties(correlation_data=token))
+        notice = Envelope(NOTICE_TOPIC, payload, 0, False, "", "", self._services.clock(), properties)
+        if self.outlet:  # messages alone can fill what a client may leave unread
+            self._send_now(Burst([notice], {}), _PLAIN, 3 * self._services.quotas.max_unread_bytes)
 
     def offer(self, burst: Burst, interest: Interest) -> None:
-        outlet, terms = self.outlet, interest.terms
-        assert outlet is not None
+        terms = interest.terms
         if interest.own_terms is not terms and self._is_own(burst.messages[0]):
             if interest.own_terms is None:
                 return
             terms = interest.own_terms
-        if outlet.unread_bytes() + self._waiting_bytes >= self._services.quotas.max_unread_bytes:
+        self._send_now(burst, terms, self._services.quotas.max_unread_bytes)
+
+    def _send_now(self, burst: Burst, terms: Terms, max_unread_bytes: int) -> None:
+        outlet = self.outlet
+        assert outlet is not None
+        if outlet.unread_bytes() + self._waiting_bytes >= max_unread_bytes:
             self._ledger.drop(Drop.NOT_READING, len(burst.messages))
         elif self._waiting is not None:
             self._waiting.append((burst, terms))
@@ -96,14 +140,37 @@ class Outbox:
         elif too_large := outlet.send_burst(burst, terms):
             self._ledger.drop(Drop.TOO_LARGE, too_large)
 
-    def fell_behind(self, cursor: Cursor) -> None:
-        self.backlog.apply_floor(cursor)
-        self._ledger.note_trouble()
-
     def settle(self, packet_ids: list[int], qos: int) -> None:
-        self.window.settle(packet_ids, qos)
+        self._note_settled(self.window.settle(packet_ids, qos))
         self._owner.save_soon()
         self.pump()
+
+    def refuse(self, packet_id: int, qos: int, refusal: Refusal) -> None:
+        """Ends a flight, and the session does not send the message again. [MQTT-4.4.0-2]"""
+        for flight in self.window.settle([packet_id], qos):
+            self._note_refused(flight, refusal)
+        self._owner.save_soon()
+        self._pump_later()
+
+    def purge(self) -> int:
+        """Drops the deliveries that wait for an absent client. One at QoS 2 has to run its course."""
+        due = [] if self.outlet else [key for key, flight in self.window.flights.items() if flight.qos == 1]
+        self._ledger.drop(Drop.PURGED, len(self.window.settle(due)))
+        return len(due)
+
+    def _note_settled(self, flights: list[Flight]) -> None:
+        receipts = self._services.receipts
+        for share, run in groupby(flights, _share_of) if self.shares or receipts.open else ():
+            if share:
+                share.settled(list(run))
+            else:
+                receipts.note(self, [flight.message_id for flight in run])
+
+    def _note_refused(self, flight: Flight, refusal: Refusal) -> None:
+        if flight.share:
+            flight.share.refused(flight, refusal)
+        else:
+            self._services.receipts.note(self, [flight.message_id], is_refusal=True)
 
     def pump(self) -> None:
         """Sends what can be sent. Whatever stops it has a way to call it again."""
@@ -112,12 +179,22 @@ class Outbox:
             return
         if self.window.unsent:
             self._send_unsent(outlet)
+        elif self.shares:
+            self._take_turns()
         else:
-            self._send_new(outlet)
+            self._send_new()
         if self._waiting is not None and not self._holds:
             waiting, self._waiting, self._waiting_bytes = self._waiting, None, 0
             for burst, terms in waiting:
                 self._ledger.drop(Drop.TOO_LARGE, outlet.send_burst(burst, terms))
+
+    def _take_turns(self) -> None:
+        """Its own backlog and each group's get the first claim on the window in turn."""
+        pumps = [self._send_new, *[share.pump for share in self.shares]]
+        self._turn = (self._turn + 1) % len(pumps)
+        for pump in pumps[self._turn :] + pumps[: self._turn]:
+            if self.room > 0:
+                pump()
 
     def _send_unsent(self, outlet: Outlet) -> None:
         window = self.window
@@ -129,7 +206,7 @@ class Outbox:
         # The client may have come back with a smaller Receive Maximum. [MQTT-3.3.4-9]
         room = outlet.window - (len(window.flights) - len(window.unsent))
         flights = [window.unsent.pop(packet_id) for packet_id in list(window.unsent)[: max(0, room)]]
-        self._send(outlet, flights)
+        self.send(flights)
         if flights or not window.unsent:
             self._pump_later()
 
@@ -139,10 +216,11 @@ class Outbox:
             self.window.settle(withdrawn := [key for key, message in due.items() if message.topic in barred])
             self._ledger.drop(Drop.NOT_ALLOWED, len(withdrawn))
 
-    def _send_new(self, outlet: Outlet) -> None:
-        window, quotas = self.window, self._services.quotas
-        count = min(outlet.window, quotas.max_in_flight) - len(window.flights)
-        room = min(TURN_BYTES, quotas.max_in_flight_bytes - window.bytes)
+    def _send_new(self) -> None:
+        window, count, room = self.window, self.room, self.room_bytes
+        if self.prefetch:
+            own = sum(not flight.share for flight in window.flights.values()) if self.shares else len(window.flights)
+            count = min(count, self.prefetch - own)
         flights: list[Flight] = []
         taken = False
         while count > 0 and room > 0 and (run := self._next_run(count, room)):
@@ -159,7 +237,7 @@ class Outbox:
             self._owner.save_now()
             self._hold()
             return
-        self._send(outlet, flights)
+        self.send(flights)
         if count <= 0 or room <= 0:
             self._pump_later()
 
@@ -195,11 +273,14 @@ class Outbox:
                 flights += self.window.board([message], [size], terms)
         return flights
 
-    def _send(self, outlet: Outlet, flights: list[Flight]) -> None:
-        too_large = outlet.send_flights(flights)  # these count as delivered [MQTT-3.1.2-25]
-        self._ledger.drop(Drop.TOO_LARGE, len(too_large))
-        if done := too_large + [flight for flight in flights if not flight.qos]:
-            self.window.settle([flight.packet_id for flight in done])
+    def send(self, flights: list[Flight]) -> None:
+        assert self.outlet is not None
+        too_large = self.outlet.send_flights(flights)  # these count as delivered [MQTT-3.1.2-25]
+        for flight in self.window.settle([flight.packet_id for flight in too_large]):
+            self._ledger.drop(Drop.TOO_LARGE, not flight.share)
+            self._note_refused(flight, _TOO_LARGE)
+        if done := [flight.packet_id for flight in flights if not flight.qos]:
+            self._note_settled(self.window.settle(done))
 
     def _is_own(self, message: Envelope) -> bool:
         return message.client_id == self._owner.client_id and message.sender == self._owner.identity
@@ -222,12 +303,3 @@ class Outbox:
         if self.outlet is None:
             self.window.unload()
         self._let_go()
-
-    def _pump_later(self) -> None:
-        def pump() -> None:
-            self._pump_is_due = False
-            self.pump()
-
-        if not self._pump_is_due:
-            self._pump_is_due = True
-            asyncio.get_running_loop().call_soon(pump)

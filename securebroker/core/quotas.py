@@ -10,10 +10,7 @@ KIB, MIB, GIB = 2**10, 2**20, 2**30
 
 @dataclass(frozen=True)
 class Quotas:
-    max_queued: int = 1_000_000
-    """Messages waiting for one subscription. The oldest are dropped, and counted."""
-    max_queued_bytes: int = GIB
-    """The same in bytes, applied at the next tick."""
+    """The bounds on backlogs are not here, as each lane has its own."""
 
     max_in_flight: int = 1024
     """Unacknowledged deliveries to one session, unless it asks for fewer. The rest stay queued."""
@@ -29,6 +26,24 @@ class Quotas:
     twice this, publishers wait for that."""
     max_batch_bytes: int = 2 * MIB
     """Input that awaits the next commit. A connection that adds more is not read until then."""
+
+    max_held_bytes: int = 4 * MIB
+    """Publishes of one client that a rate or a full queue holds up. Its connection is not read beyond this."""
+    max_orphan_bytes: int = 64 * MIB
+    """The same at QoS 0, of all the clients that have left. More become dead letters."""
+    max_receipts: int = 1024
+    """That one connection waits for. The oldest is given up, and the client is told."""
+    max_disk_bytes: int | None = Limits.max_disk_bytes
+    """The store's pages in use. Messages that it would have to keep are refused."""
+
+    max_groups: int = 10_000
+    """SUBACK refuses another. Those that the constraints name are always made."""
+    max_read_ahead: int = 20_000
+    """Messages that a group has taken from its queue and cannot deliver yet. The rest stay queued."""
+    max_read_ahead_bytes: int = 16 * MIB
+    """The same in memory. With four times this over all groups, only those that hold none take more."""
+    default_prefetch: int = 200
+    """Unacknowledged messages at a member that names no bound of its own. The rest go to others, or wait."""
 
     max_sessions: int = 200_000
     """Connected or not. A CONNECT that needs another is refused."""
@@ -47,6 +62,7 @@ class Quotas:
     max_sessions_per_identity: int | None = Limits.max_sessions_per_identity
     max_subscriptions_per_identity: int | None = Limits.max_subscriptions_per_identity
     max_retained_bytes_per_identity: int | None = Limits.max_retained_bytes_per_identity
+    max_content_filters_per_identity: int | None = Limits.max_content_filters_per_identity
     """So that one identity cannot use up what all share. Each is refused as the shared bound is."""
 
 

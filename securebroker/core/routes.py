@@ -1,25 +1,21 @@
 """All that follows from a topic alone, worked out once and cached."""
 
-from msgspec import Struct
+from collections.abc import Iterator
 
-from ..constraints import Constraints, Rule
-from ..logs import quoted
-from ..mqtt.reasons import Reason
+from msgspec import Struct, field, structs
+
+from ..constraints import Constraints, Policy, Rule
+from ..constraints.where import document_of
+from ..message import Envelope
 from ..security.access import Access, Permit
-from ..topics import has_wildcards, topic_problem
+from ..topics import has_wildcards
 from .delivery import Interest
-from .streams import Stream, Streams, Subscriber
+from .queues import Feed, Feeds, Subscriber, Subscription
+from .verdicts import Verdict, barred
 
-ROUTE_BYTES = 400  # what an entry of the cache costs beyond its topic and its audience; each permit costs as much again
+ROUTE_BYTES = 600  # what an entry of the cache costs beyond its topic and its audience; each permit costs as much again
 LISTENER_BYTES = 64
-
-
-class Verdict(Struct, frozen=True):
-    code: Reason
-    reason: str = ""
-
-
-FOR_THE_BROKER = Verdict(Reason.NOT_AUTHORIZED, "$CONTROL/ is reserved for the requests of administrators")
+MAX_NARROWINGS = 8  # outcomes of content filters that one route remembers; the oldest is worked out again
 
 
 class Route(Struct):
@@ -29,24 +25,72 @@ class Route(Struct):
     readers: Permit | None
     """None is everybody."""
     rules: tuple[Rule, ...]
-    streams: list[Stream]
-    audience: list[tuple[Subscriber, Interest]]
-    """The connected subscribers that may read it."""
+    policy: Policy
+    is_regulated: bool
+    """The policy has a say in whether or how a message is accepted."""
+    feeds: list[Feed] = field(default_factory=list)
+    qos0_feeds: list[Feed] = field(default_factory=list)
+    """Those of them that queue QoS 0 messages too."""
+    audience: list[tuple[Subscriber, Interest]] = field(default_factory=list)
+    """The connected sessions that may read it, and that get QoS 0 messages at once."""
+    narrowings: "dict[tuple[Feed, ...], Route] | None" = None
+    """None unless some of the feeds have content filters."""
 
     def leads_where(self, other: "Route") -> bool:
-        """Under access rules, topics with the same streams can have different audiences."""
-        return self.streams == other.streams and (not self.readers or self.audience == other.audience)
+        """Under access rules, topics with the same feeds can have different audiences."""
+        return (
+            self.feeds == other.feeds
+            and (self.policy is other.policy or self.policy.lane == other.policy.lane)
+            and (not self.readers or self.audience == other.audience)
+        )
+
+    def subscriptions(self) -> Iterator[Subscription]:
+        """Those that would get a message at QoS 1. A group has one."""
+        return (
+            subscription
+            for feed in self.feeds
+            for subscription in feed.subscriptions
+            if subscription.is_reading or subscription.outlasts_reader(self.policy.lane)
+            if feed.is_shared or not self.readers or self.readers.admits(subscription.subscriber.identity)
+        )
+
+    def to(self, feeds: list[Feed]) -> "Route":
+        """The same topic, for these feeds alone."""
+        if self.policy.lane.buffers_qos0:
+            return structs.replace(self, feeds=feeds, qos0_feeds=feeds, audience=[], narrowings=None)
+        interests: dict[Subscriber, list[Interest]] = {}
+        for feed in feeds:
+            for subscription in () if feed.is_shared else feed.readers:
+                interests.setdefault(subscription.subscriber, []).append(subscription.interest)
+        audience = [
+            (subscriber, Interest.merge(overlapping))
+            for subscriber, overlapping in interests.items()
+            if not self.readers or self.readers.admits(subscriber.identity)
+        ]
+        groups = [feed for feed in feeds if feed.is_shared and feed.readers]
+        return structs.replace(self, feeds=feeds, qos0_feeds=groups, audience=audience, narrowings=None)
+
+    def for_content_of(self, message: Envelope) -> "Route":
+        if self.narrowings is None:
+            return self
+        document = document_of(message.payload)
+        feeds = tuple(feed for feed in self.feeds if not feed.selector or feed.selector.takes(document))
+        if feeds not in self.narrowings:
+            if len(self.narrowings) >= MAX_NARROWINGS:
+                del self.narrowings[next(iter(self.narrowings))]
+            self.narrowings[feeds] = self.to(list(feeds))
+        return self.narrowings[feeds]
 
 
 class Routes:
-    def __init__(self, constraints: Constraints, streams: Streams, max_bytes: int) -> None:
+    def __init__(self, constraints: Constraints, feeds: Feeds, max_bytes: int) -> None:
         self.cache: dict[str, Route] = {}
         self.access: Access | None = None
         self._constraints = constraints
-        self._streams = streams
+        self._feeds = feeds
         self._max_bytes = max_bytes
         self._bytes = 0
-        streams.watch(self._forget)
+        feeds.on_change = self._forget
 
     def enforce(self, constraints: Constraints) -> None:
         self._constraints = constraints
@@ -59,22 +103,21 @@ class Routes:
     def resolve(self, topic: str) -> Route:
         if route := self.cache.get(topic):
             return route
-        streams = self._streams.matching(topic)
-        interests: dict[Subscriber, list[Interest]] = {}
-        for stream in streams:
-            for cursor in stream.readers:
-                interests.setdefault(cursor.subscriber, []).append(cursor.interest)
-        writers = self.access.permit("publish", topic) if self.access else None
-        readers = self.access.permit("subscribe", topic) if self.access else None
-        audience = [
-            (subscriber, Interest.merge(overlapping))
-            for subscriber, overlapping in interests.items()
-            if not readers or readers.admits(subscriber.identity)
-        ]
-        route = Route(barred(topic), writers, readers, self._constraints.rules_for(topic), streams, audience)
+        policy = self._constraints.policy_for(topic)
+        route = Route(
+            barred(topic),
+            self.access.permit("publish", topic) if self.access else None,
+            self.access.permit("subscribe", topic) if self.access else None,
+            self._constraints.rules_for(topic),
+            policy,
+            bool(policy.ttl_s or policy.rate or policy.stamps_sender or policy.lane.holds_back),
+        ).to([feed for feed in self._feeds.matching(topic) if feed.wants(policy.lane)])
+        size = ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(route.audience)
+        if any(feed.selector for feed in route.feeds):
+            route.narrowings, size = {}, size * (1 + MAX_NARROWINGS)
         if self._bytes > self._max_bytes:
             self._forget("#")
-        self._bytes += ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(audience)
+        self._bytes += size
         self.cache[topic] = route
         return route
 
@@ -85,18 +128,3 @@ class Routes:
             self._bytes = 0
         else:
             self.cache.pop(topic_filter, None)
-
-
-def not_granted(identity: str, verb: str, topic: str) -> Verdict:
-    return Verdict(Reason.NOT_AUTHORIZED, f"the access rules do not let {quoted(identity)} {verb} to {quoted(topic)}")
-
-
-def barred(topic: str) -> Verdict | None:
-    if problem := topic_problem(topic):
-        return Verdict(Reason.TOPIC_NAME_INVALID, f"{quoted(topic)} is not a topic: {problem}")
-    root = topic.partition("/")[0]
-    if root == "$share":
-        return Verdict(Reason.TOPIC_NAME_INVALID, "$share/ is for subscribing; publish to the topic itself")
-    if root == "$SYS":
-        return Verdict(Reason.NOT_AUTHORIZED, "$SYS/ is reserved for the broker")
-    return FOR_THE_BROKER if root == "$CONTROL" else None

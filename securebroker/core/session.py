@@ -1,7 +1,4 @@
-"""One client's state: its subscriptions, and its part in the QoS 2 exchanges of both directions."""
-
-from collections.abc import Callable
-from functools import partial
+"""One client's state: its subscriptions and memberships, and its part in the QoS 2 exchanges of both directions."""
 
 from msgspec import structs
 
@@ -9,31 +6,22 @@ from ..logs import quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason, is_failure
 from ..store.interface import Changes, SavedSession, SessionRow, SubscriptionRow
-from ..topics import filter_problem, matches
-from .delivery import Burst, Interest, Outlet
-from .dispatcher import ACCEPTED
+from ..topics import matches, split_shared
+from .delivery import Burst, Flight, Interest, Outlet
+from .groups import Groups, Member
 from .ledger import Drop, Ledger
 from .outbox import Outbox
-from .routes import Verdict, not_granted
+from .queues import Keeps, Subscription
 from .services import Services
-from .streams import Cursor, Stream
+from .subscribing import refusal_of_filter
+from .verdicts import ACCEPTED, Verdict
 from .window import Window
-
-# Anybody may ask what they are allowed to do, and a response reaches only the session that asked.
-PUBLIC_RESPONSE_TOPICS = ("$CONTROL/response", "$CONTROL/access/check/response")
 
 
 class Session:
     """A durable session is in the store, and outlives its connection. Any other ends with it."""
 
-    def __init__(
-        self,
-        key: int,
-        saved: SavedSession,
-        durable: bool,
-        services: Services,
-        on_trouble: Callable[["Session"], None],
-    ) -> None:
+    def __init__(self, key: int, saved: SavedSession, durable: bool, services: Services, groups: Groups) -> None:
         self.id = key
         self.identity = saved.row.identity
         self.client_id = saved.row.client_id
@@ -42,17 +30,19 @@ class Session:
         self.left_at = saved.row.left_at
         self.receipts = saved.receipts
         """Identifiers of the QoS 2 publishes that were accepted and await their PUBREL."""
-        self.ledger = Ledger(saved.row.drops, partial(on_trouble, self))
-        self.outbox = Outbox(self, services, self.ledger, Window(saved.row.sequence, saved.flights))
+        self.ledger = Ledger(saved.row.drops, self._note_trouble)
+        self.outbox = Outbox(self, services, Window(saved.row.sequence, saved.flights))
+        self.subscriptions: dict[str, Subscription] = {}
+        """Its own, by filter."""
+        self._members: dict[str, Member] = {}
         self._services = services
         self._journal = services.journal
-        self._subscriptions = saved.subscriptions
-        # A QoS 0 subscription queues nothing for an absent client, so it has a cursor only while connected.
-        self._cursors: dict[str, Cursor] = {}
+        self._groups = groups
+        self._options: dict[str, SubscriptionRow] = {}
         self._replaying: set[str] = set()
         """Filters whose retained messages the store believes to be still owed."""
-        services.subscriptions.add(self.identity, len(self._subscriptions))
-        for topic_filter, options in self._subscriptions.items():
+        for topic_filter, options in saved.subscriptions.items():
+            self._put_in_force(topic_filter, options)
             self._replay(topic_filter, options)
 
     def __str__(self) -> str:
@@ -61,106 +51,142 @@ class Session:
     @property
     def queued(self) -> int:
         """Messages not yet acknowledged. One that overlapping filters match counts for each."""
-        waiting = sum(max(0, c.stream.visible - max(c.position, c.stream.floor)) for c in self._cursors.values())
-        return waiting + len(self.outbox.window.flights)
+        return sum(subscription.count for subscription in self.subscriptions.values()) + len(self.own_flights)
+
+    @property
+    def own_flights(self) -> list[Flight]:
+        return [flight for flight in self.outbox.window.flights.values() if not flight.share]
+
+    def report(self) -> str:
+        state = "connected" if self.outbox.outlet else "absent"
+        return f"subscriber {self} is {state}: backlog {self.queued}, {self.ledger}"
 
     @property
     def may_administer(self) -> bool:
         """It depends on what the connection has shown, and not on the identity alone."""
         return self.outbox.outlet is not None and self.outbox.outlet.may_administer
 
-    def restore_cursor(self, stream: Stream, position: int) -> None:
-        self._services.streams.set_durable(self._open_cursor(stream.filter, position), True)
-
     def attach(self, outlet: Outlet) -> None:
         self.left_at = None
         self.outbox.attach(outlet)
-        for topic_filter in self._subscriptions:
-            self._read(self._cursors.get(topic_filter) or self._open_cursor(topic_filter))
+        for subscription in self.subscriptions.values():
+            self._services.feeds.update(subscription, keeps=subscription.keeps, is_reading=True)
+        for member in self._members.values():
+            self._groups.arrive(member)
         self.save_now()
 
-    def detach(self, now: float) -> None:
+    def detach(self, now: float, *, is_blameless: bool) -> None:
+        """With `is_blameless`, the client has looked at none of the groups' messages that it holds."""
         self.left_at = now
         self.outbox.detach()
-        for topic_filter, cursor in list(self._cursors.items()):
-            if cursor.durable:
-                self._services.streams.set_reading(cursor, False)
-            else:
-                if self.durable:
-                    self.ledger.drop(Drop.NOT_READING, max(0, cursor.stream.visible - cursor.position))
-                self._close_cursor(topic_filter)
+        for member in [share for share in self.outbox.shares if isinstance(share, Member)]:
+            self._groups.depart(member, is_blameless=is_blameless)
+        for subscription in self.subscriptions.values():
+            before = subscription.count
+            self._services.feeds.update(subscription, keeps=subscription.keeps, is_reading=False)
+            self.ledger.drop(Drop.NOT_READING, before - subscription.count if self.durable else 0)
         if self.durable:
             self.save_now()
             self._journal.after(self._unload)
 
     def end(self) -> None:
-        self._services.subscriptions.add(self.identity, -len(self._subscriptions))
-        for topic_filter in list(self._cursors):
-            self._close_cursor(topic_filter)
         if self.durable:
             self.durable = False
             self._journal.changes.sessions[self.id] = None
             self._journal.sync()
+        for topic_filter in list(self._options):
+            self.unsubscribe(topic_filter)
+
+    def purge(self) -> int:
+        """Drops its backlog. Returns how many messages that were."""
+        count = self.outbox.purge() + sum(subscription.purge() for subscription in self.subscriptions.values())
+        self.save_now()
+        return count
 
     def refusal_of(self, topic_filter: str) -> Verdict | None:
         """Why it may not subscribe to this."""
-        if problem := filter_problem(topic_filter):
-            return Verdict(Reason.TOPIC_FILTER_INVALID, f"{quoted(topic_filter)} is not a filter: {problem}")
-        root, access = topic_filter.partition("/")[0], self._services.dispatcher.access
-        if root == "$share" and root != topic_filter:
-            return Verdict(Reason.SHARED_SUBSCRIPTIONS_NOT_SUPPORTED, "shared subscriptions are not supported")
-        if root in ("$SYS", "$CONTROL"):
-            is_allowed = self.may_administer or topic_filter in PUBLIC_RESPONSE_TOPICS
-            return None if is_allowed else Verdict(Reason.NOT_AUTHORIZED, f"{root}/ is for administrators")
-        if access and not access.may_subscribe(self.identity, topic_filter):
-            return not_granted(self.identity, "subscribe", topic_filter)
+        return refusal_of_filter(topic_filter, self.identity, self._services.dispatcher.access, self.may_administer)
+
+    def _refusal_of_options(self, topic_filter: str, options: SubscriptionRow) -> Verdict | None:
+        services, old = self._services, self._options.get(topic_filter)
+        if not old and len(self._options) >= (limit := services.quotas.max_subscriptions):
+            return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
+        more_filters = bool(options.where) - bool(old and old.where)
+        for allowance, more in ((services.subscriptions, not old), (services.content_filters, more_filters)):
+            if not allowance.has_room(self.identity, more):
+                return Verdict(Reason.QUOTA_EXCEEDED, allowance.refusal)
+        if split_shared(topic_filter)[0]:
+            return self._groups.refusal_of(topic_filter, options.where, self._members.get(topic_filter))
         return None
 
     def subscribe(self, topic_filter: str, options: SubscriptionRow, retain_handling: int) -> Verdict:
         """Adds or replaces a subscription. A replaced one keeps its backlog. [MQTT-3.8.4-3]"""
-        is_new = topic_filter not in self._subscriptions
-        if refusal := self.refusal_of(topic_filter):
+        if refusal := self.refusal_of(topic_filter) or self._refusal_of_options(topic_filter, options):
             return refusal
-        if is_new and len(self._subscriptions) >= (limit := self._services.quotas.max_subscriptions):
-            return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
-        if not self._services.subscriptions.has_room(self.identity, is_new):
-            return Verdict(Reason.QUOTA_EXCEEDED, self._services.subscriptions.refusal)
-        self._services.subscriptions.add(self.identity, is_new)
-        if retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
-            options = structs.replace(options, replay_id=self._services.dispatcher.last_id)
+        is_new = topic_filter not in self._options
+        if split_shared(topic_filter)[0]:  # which gets no retained messages
+            self._put_in_force(topic_filter, options)
+            self.outbox.await_answer()
+        elif retain_handling == 0 or (retain_handling == 1 and is_new):  # [MQTT-3.3.1-9..11]
+            self._put_in_force(
+                topic_filter, options := structs.replace(options, replay_id=self._services.dispatcher.last_id)
+            )
             self._replay(topic_filter, options)
         elif unfinished := self.outbox.replays.get(topic_filter):
-            options = structs.replace(options, replay_id=unfinished.last_id)
+            self._put_in_force(topic_filter, options := structs.replace(options, replay_id=unfinished.last_id))
             self.outbox.replays[topic_filter] = unfinished._replace(interest=Interest.of(options).for_retained())
-        self._subscriptions[topic_filter] = options
-        cursor = self._cursors.get(topic_filter) or self._open_cursor(topic_filter)
-        cursor.interest = Interest.of(options)
-        self._read(cursor)
+        else:
+            self._put_in_force(topic_filter, options)
+            self._journal.after(self.outbox.pump)  # its prefetch may have grown
         if self.durable:
-            self._services.streams.set_durable(cursor, options.qos > 0)
-            changes = self._journal.changes
-            changes.subscriptions[self.id, topic_filter] = options
-            changes.cursors[self.id, cursor.stream.id] = cursor.position if cursor.durable else None
+            self._journal.changes.subscriptions[self.id, topic_filter] = options
             self.save_now()
         return ACCEPTED
 
     def unsubscribe(self, topic_filter: str) -> bool:
-        """Ends a subscription and discards its backlog. False if there was none."""
-        if self._subscriptions.pop(topic_filter, None) is None:
+        """Ends a subscription and discards its backlog, or leaves a group. False if there was none."""
+        if topic_filter not in self._options:
             return False
-        self._services.subscriptions.add(self.identity, -1)
+        self._set_options(topic_filter, None)
         if self.durable:
             self._journal.changes.subscriptions[self.id, topic_filter] = None
-            self._journal.changes.cursors[self.id, self._cursors[topic_filter].stream.id] = None
             self.save_now()
-        self._close_cursor(topic_filter)
+        if member := self._members.pop(topic_filter, None):
+            self._groups.leave(member)
+        else:
+            self._services.feeds.unsubscribe(self.subscriptions.pop(topic_filter))
         self._replaying.discard(topic_filter)
         self.outbox.replays.pop(topic_filter, None)
         return True
 
+    def _put_in_force(self, topic_filter: str, options: SubscriptionRow) -> None:
+        self._set_options(topic_filter, options)
+        if split_shared(topic_filter)[0]:
+            self._members[topic_filter] = self._groups.join(self, topic_filter, options)
+            return
+        feeds, interest = self._services.feeds, Interest.of(options)
+        keeps = Keeps.NOTHING if not self.durable else Keeps.ALL if options.qos else Keeps.BUFFERED
+        if topic_filter not in self.subscriptions:
+            self.subscriptions[topic_filter] = feeds.subscribe(
+                self.outbox, topic_filter, options.where, interest, keeps
+            )
+        if self.outbox.outlet:
+            self.subscriptions[topic_filter].interest = interest
+            feeds.update(self.subscriptions[topic_filter], keeps=keeps, is_reading=True, where=options.where)
+
+    def _set_options(self, topic_filter: str, options: SubscriptionRow | None) -> None:
+        old = self._options.pop(topic_filter, None)
+        if options:
+            self._options[topic_filter] = options
+        self._services.subscriptions.add(self.identity, bool(options) - bool(old))
+        self._services.content_filters.add(self.identity, bool(options and options.where) - bool(old and old.where))
+        if (options and options.prefetch) or (old and old.prefetch):
+            own = (each.prefetch for name, each in self._options.items() if not split_shared(name)[0])
+            self.outbox.prefetch = min(filter(None, own), default=None)
+
     def whisper(self, message: Envelope) -> None:
         """Sends the broker's own QoS 0 message to this session alone, if it is connected and subscribes to it."""
-        interests = [cursor.interest for name, cursor in self._cursors.items() if matches(name, message.topic)]
+        interests = [each.interest for name, each in self.subscriptions.items() if matches(name, message.topic)]
         if interests and self.outbox.outlet:
             self.outbox.offer(Burst([message], {}), Interest.merge(interests))
 
@@ -171,7 +197,9 @@ class Session:
         """
         if packet_id in self.receipts:
             return ACCEPTED
-        [verdict] = self._services.dispatcher.publish([message])
+        [verdict] = self._services.dispatcher.publish([message], may_wait=True)
+        if verdict.awaits is not None:
+            return verdict
         if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):
             self.receipts.add(packet_id)
             self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
@@ -219,37 +247,27 @@ class Session:
                 window.sequence,
                 dict(self.ledger.drops),
             )
-            self.outbox.backlog.save(self.id, changes)
+            self.outbox.backlog.save(changes)
             window.save(self.id, changes)
             for topic_filter in sorted(self._replaying - self.outbox.replays.keys()):
                 self._replaying.remove(topic_filter)
-                options = structs.replace(self._subscriptions[topic_filter], replay_id=None)
-                self._subscriptions[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
+                options = structs.replace(self._options[topic_filter], replay_id=None)
+                self._options[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
 
     def _replay(self, topic_filter: str, options: SubscriptionRow) -> None:
         if options.replay_id is not None:
             self._replaying.add(topic_filter)
-            self.outbox.replay(topic_filter, options.replay_id, Interest.of(options))
+            where = self.subscriptions[topic_filter].feed.selector
+            self.outbox.replay(topic_filter, options.replay_id, Interest.of(options), where)
+
+    def _note_trouble(self) -> None:
+        self._services.reports.note(self)
+        self.save_soon()
 
     def _save_receipt(self, packet_id: int, state: bool | None) -> None:
         if self.durable:
             self._journal.changes.receipts[self.id, packet_id] = state
             self._journal.sync()
-
-    def _open_cursor(self, topic_filter: str, position: int | None = None) -> Cursor:
-        interest = Interest.of(self._subscriptions[topic_filter])
-        cursor = self._services.streams.open_cursor(topic_filter, self.outbox, interest, position)
-        self._cursors[topic_filter] = cursor
-        return cursor
-
-    def _read(self, cursor: Cursor) -> None:
-        self._services.streams.set_reading(cursor, True)
-        self.outbox.wake(cursor)
-
-    def _close_cursor(self, topic_filter: str) -> None:
-        cursor = self._cursors.pop(topic_filter)
-        self.outbox.backlog.forget(cursor)
-        self._services.streams.close_cursor(cursor)
 
     def _unload(self) -> None:
         if self.outbox.outlet is None:

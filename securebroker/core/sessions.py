@@ -1,38 +1,35 @@
 """All sessions, from CONNECT to expiry, and their wills."""
 
 import math
+from collections.abc import Iterator
 from heapq import heappop, heappush
-from itertools import count
 
 from msgspec import structs
 
 from ..errors import Rejected
-from ..logs import ThrottledLog
 from ..mqtt.reasons import Reason
 from ..store.interface import SavedSession, SessionRow, Snapshot, WillRow
 from .delivery import Outlet
+from .groups import Groups
 from .quotas import Allowance
 from .services import Services
 from .session import Session
 
-REPORT_INTERVAL_S = 10.0  # a subscriber in trouble is named at once, and then at most this often
-
 
 class Sessions:
-    def __init__(self, services: Services) -> None:
-        self.reports = ThrottledLog("subscribers are behind or have lost messages")
+    def __init__(self, services: Services, groups: Groups) -> None:
+        self._groups = groups
         self._services = services
         self._journal = services.journal
         # The identity is part of the key, so that nobody can take another's session by guessing its name.
         self._sessions: dict[tuple[str, str], Session] = {}
         self._wills: dict[int, WillRow] = {}
-        self._ids = count(1)
         self._allowance = Allowance(services.quotas.max_sessions_per_identity, "sessions", "--max-identity-sessions")
         self._deadlines: list[tuple[float, tuple[str, str]]] = []
         """A heap of when to look at a session again. An entry that is out of date does no harm."""
-        self._troubled: dict[Session, None] = {}
-        self._reported: set[Session] = set()
-        self._reported_at = -math.inf
+
+    def __iter__(self) -> Iterator[Session]:
+        return iter(self._sessions.values())
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -41,21 +38,19 @@ class Sessions:
         return self._sessions.get((identity, client_id))
 
     def restore(self, snapshot: Snapshot) -> None:
-        used = {stream for saved in snapshot.sessions.values() for stream in saved.cursors}
-        streams = self._services.streams.restore(snapshot.streams, used)
-        self._ids = count(max([0, *snapshot.sessions, *snapshot.wills]) + 1)
+        """`resume` is to follow, once messages can be published."""
         self._wills = snapshot.wills
         now = self._services.clock()
         for key, saved in snapshot.sessions.items():
             session = self._add(key, saved, durable=True)
-            for stream, position in saved.cursors.items():
-                session.restore_cursor(streams[stream], position)
             if session.left_at is None:  # connected when the broker died, so its time away starts now
                 session.left_at = now
                 session.save_soon()
-        for key in sorted(self._wills.keys() - snapshot.sessions.keys()):
+
+    def resume(self) -> None:
+        for key in sorted(self._wills.keys() - {session.id for session in self}):
             self._publish_will(key)
-        self._review_deadlines(now)
+        self._review_deadlines(self._services.clock())
 
     def connect(
         self,
@@ -80,18 +75,18 @@ class Sessions:
             if not self._allowance.has_room(identity):
                 raise Rejected(self._allowance.refusal, Reason.QUOTA_EXCEEDED)
             row = SessionRow(identity, client_id, expiry_s, None, 0, {})
-            self._add(next(self._ids), SavedSession(row), durable=expiry_s != 0)
+            self._add(next(self._services.ids), SavedSession(row), durable=expiry_s != 0)
         session = self._sessions[key]
         session.expiry_s = expiry_s
         session.attach(outlet)
         self._set_will(session.id, will)  # which also cancels one that was waiting out its delay
         return session, present
 
-    def disconnect(self, session: Session, *, keep_will: bool) -> None:
+    def disconnect(self, session: Session, *, keep_will: bool, is_blameless: bool = False) -> None:
         now = self._services.clock()
         if not keep_will:
             self._set_will(session.id, None)
-        session.detach(now)
+        session.detach(now, is_blameless=is_blameless)
         self._meet_deadlines(session, now)
 
     def tick(self, now: float) -> None:
@@ -100,19 +95,9 @@ class Sessions:
         while self._deadlines and self._deadlines[0][0] <= now:
             if session := self._sessions.get(heappop(self._deadlines)[1]):
                 self._meet_deadlines(session, now)
-        if abs(now - self._reported_at) >= REPORT_INTERVAL_S:
-            self._reported_at = now
-            self._reported.clear()
-        for session in [session for session in self._troubled if session not in self._reported]:
-            self._report(session)
-            self._reported.add(session)
-
-    def report_all(self) -> None:
-        for session in list(self._troubled):
-            self._report(session)
 
     def _add(self, key: int, saved: SavedSession, *, durable: bool) -> Session:
-        session = Session(key, saved, durable, self._services, self._note_trouble)
+        session = Session(key, saved, durable, self._services, self._groups)
         self._sessions[session.identity, session.client_id] = session
         self._allowance.add(session.identity, 1)
         return session
@@ -139,11 +124,10 @@ class Sessions:
             heappush(self._deadlines, (due, (session.identity, session.client_id)))
 
     def _end(self, session: Session, *, expired: bool) -> None:
-        if expired and session.queued:
-            self.reports.warning("session %s expired, dropping its backlog of %d", session, session.queued)
-        if session in self._troubled:
-            self._report(session)
-        self._reported.discard(session)
+        reports = self._services.reports
+        if (queued := session.queued) and expired:
+            reports.log.warning("session %s expired, dropping its backlog of %d", session, queued)
+        reports.conclude(session)
         del self._sessions[session.identity, session.client_id]
         self._allowance.add(session.identity, -1)
         session.end()
@@ -159,13 +143,4 @@ class Sessions:
     def _publish_will(self, key: int) -> None:
         if will := self._wills.get(key):
             self._set_will(key, None)
-            self._services.dispatcher.publish([structs.replace(will.message, received=self._services.clock())])
-
-    def _note_trouble(self, session: Session) -> None:
-        self._troubled[session] = None
-        session.save_soon()
-
-    def _report(self, session: Session) -> None:
-        del self._troubled[session]
-        state = "connected" if session.outbox.outlet else "absent"
-        self.reports.warning("subscriber %s is %s: backlog %d, %s", session, state, session.queued, session.ledger)
+            self._services.dispatcher.publish_will(structs.replace(will.message, received=self._services.clock()))

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from ..message import Envelope
 from ..mqtt.packets import MAX_PACKET_ID
 from ..store.interface import Changes, FlightRow
-from .delivery import Flight, Terms
+from .delivery import Flight, Share, Terms
 
 
 class Window:
@@ -25,14 +25,18 @@ class Window:
             self.flights[flight.packet_id] = flight
         self.bytes = sum(flight.size for flight in self.flights.values())
 
-    def board(self, messages: list[Envelope], sizes: list[int], terms: Terms) -> list[Flight]:
+    def board(
+        self, messages: list[Envelope], sizes: list[int], terms: Terms, share: Share | None = None
+    ) -> list[Flight]:
         flights, sequence, boarded = self.flights, self.sequence, []
         top_qos, keep_retain, identifiers = terms.qos, terms.keep_retain, terms.identifiers
         for message, size in zip(messages, sizes, strict=True):
             while (packet_id := sequence % MAX_PACKET_ID + 1) in flights:
                 sequence += 1
             qos = message.qos if message.qos < top_qos else top_qos
-            flight = Flight(sequence, message, message.id, size, qos, keep_retain and message.retain, identifiers)
+            flight = Flight(
+                sequence, message, message.id, size, qos, keep_retain and message.retain, identifiers, share
+            )
             flights[packet_id] = flight
             boarded.append(flight)
             sequence += 1
@@ -40,18 +44,20 @@ class Window:
         self.bytes += sum(sizes)
         return boarded
 
-    def settle(self, packet_ids: Iterable[int], qos: int | None = None) -> None:
+    def settle(self, packet_ids: Iterable[int], qos: int | None = None) -> list[Flight]:
         """Ends flights. With `qos`, an acknowledgement of the wrong kind is ignored, as is an unknown one."""
-        flights, unsent = self.flights, self.unsent
+        flights, unsent, settled = self.flights, self.unsent, []
         for packet_id in packet_ids:
             flight = flights.get(packet_id)
             if flight is not None and (qos is None or flight.qos == qos):
                 del flights[packet_id]
+                settled.append(flight)
                 self.bytes -= flight.size
                 if flight.saved:
                     self._settled.append(flight.sequence)
                 if unsent:
                     unsent.pop(packet_id, None)
+        return settled
 
     def rewind(self) -> None:
         """Makes every flight due again, for a new connection. [MQTT-4.4.0-1]"""
@@ -73,7 +79,7 @@ class Window:
             changes.flights[session, sequence] = None
         self._settled.clear()
         for flight in self.flights.values():
-            if flight.qos and not flight.saved:
+            if flight.qos and not flight.saved and not flight.share:
                 assert flight.message is not None
                 changes.messages[flight.message_id] = flight.message
                 self.save_flight(flight, session, changes)

@@ -12,24 +12,25 @@ from typing import Any, cast
 
 from ..config.settings import Limits
 from ..core.delivery import Burst, Flight, Terms
-from ..core.dispatcher import ACCEPTED
 from ..core.hub import Hub
-from ..core.routes import Verdict
 from ..core.session import Session
+from ..core.verdicts import Verdict
 from ..errors import Rejected
 from ..logs import ThrottledLog, log, printable
-from ..message import MEMORY_OVERHEAD_BYTES, Envelope
+from ..message import MEMORY_OVERHEAD_BYTES
 from ..mqtt import packets as mqtt
 from ..mqtt.decode import Decoder
-from ..mqtt.encode import encode, encode_success
-from ..mqtt.properties import NO_PROPERTIES, encode_forwarded
+from ..mqtt.encode import encode
+from ..mqtt.properties import Properties
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
-from ..store.interface import SubscriptionRow
+from ..topics import SHARE
 from .brake import Tally
 from .channel import Channel
 from .gate import Credentials
-from .mqtt_connect import RECEIVE_MAXIMUM, max_packet_bytes, negotiate, session_expiry
-from .mqtt_output import MAX_ALIASES, MqttOutput
+from .mqtt_connect import max_packet_bytes, negotiate, session_expiry
+from .mqtt_extensions import is_unread, refusal_in, subscription_options, understood
+from .mqtt_output import MqttOutput
+from .mqtt_publishing import MqttPublishing
 
 CONNECT_TIMEOUT_S = 10.0  # a peer that has sent no CONNECT by then is cut off
 LOGIN_TIMEOUT_S = 30.0  # the same for a password that is still waiting to be checked
@@ -41,10 +42,11 @@ _TLS_HELLO = b"\x16\x03"
 
 
 class MqttAdapter:
-    """Also the Outlet of its session."""
+    """Also the Outlet of its session, and the Wire of its publishing."""
 
     _session: Session
     _output: MqttOutput
+    _publishing: MqttPublishing
 
     def __init__(
         self, channel: Channel, hub: Hub, limits: Limits, faults: ThrottledLog, is_admin: Callable[[Credentials], bool]
@@ -60,8 +62,7 @@ class MqttAdapter:
         self._limits = limits
         self._faults = faults
         self._decoder = Decoder(max_packet_bytes=max_packet_bytes(limits))
-        self._connected = self._ended = False
-        self._aliases: dict[int, str] = {}
+        self._connected = self._ended = self._is_crowded = False
         self._unread_answer_bytes = 0
         self._loop = asyncio.get_running_loop()
         self._heard_at = self._loop.time()
@@ -101,7 +102,8 @@ class MqttAdapter:
             self._channel.resume_reading()
 
     def _take(self, received: list[mqtt.Packet]) -> Tally:
-        refused_before = self._hub.dispatcher.refused
+        dispatcher = self._hub.dispatcher
+        refused_before, last_id = dispatcher.refused, dispatcher.last_id
         try:
             for kind, packets in groupby(received, type):
                 self._handle(kind, list(packets))
@@ -110,15 +112,15 @@ class MqttAdapter:
             if self._decoder.error:
                 raise self._decoder.error
         except ProtocolError as error:
-            self._fail(error.code, str(error))
+            self.fail(error.code, str(error))
             return Tally()
         journal = self._hub.journal
-        if journal.owes(self._channel):
+        if journal.owes(self._channel) or dispatcher.last_id != last_id:  # at QoS 0 it may have been queued
             journal.batch_bytes += self._decoder.last_bytes + len(received) * MEMORY_OVERHEAD_BYTES
             if journal.batch_bytes > self._hub.quotas.max_batch_bytes:
                 self._channel.pause_reading()
                 journal.after(self._resume)
-        return Tally(len(received), self._hub.dispatcher.refused - refused_before)
+        return Tally(len(received), dispatcher.refused - refused_before)
 
     def drained(self) -> None:
         if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:
@@ -135,6 +137,7 @@ class MqttAdapter:
 
     def expel(self, cause: str) -> None:
         if self._connected:  # any other is told when it says CONNECT
+            self._hub.waiting.leave(self._session.identity, self._session.client_id, is_trusted=False)
             self._end(Reason.NOT_AUTHORIZED, cause, keep_will=False)
 
     # What the core calls
@@ -151,6 +154,10 @@ class MqttAdapter:
     def congested(self) -> bool:
         return self._channel.congested
 
+    @property
+    def is_slowed(self) -> bool:
+        return (self._session.identity, self._session.client_id) in self._hub.waiting.lines
+
     def send_burst(self, burst: Burst, terms: Terms) -> int:
         data, too_large = self._output.burst(burst, terms)
         self._channel.write(data)
@@ -165,15 +172,24 @@ class MqttAdapter:
         self._channel.catch_up()
         self._end(Reason.SESSION_TAKEN_OVER, "another connection took over the session")
 
+    def dismiss(self, cause: str) -> None:
+        self.fail(Reason.ADMINISTRATIVE_ACTION, cause)
+
+    def set_crowded(self, is_crowded: bool) -> None:
+        if is_crowded != self._is_crowded:
+            self._is_crowded = is_crowded
+            (self._channel.pause_reading if is_crowded else self._resume)()
+
     # Packets from the client
 
     def _handle(self, kind: type[mqtt.Packet], packets: list[Any]) -> None:
         """Takes a run of packets of one kind. The two kinds that come in floods are handled by the run."""
         if kind is mqtt.Publish:
             for qos, run in groupby(packets, _qos_of):
-                self._on_publishes(qos, list(run))
+                if not self._ended:
+                    self._publishing.receive(qos, list(run))
         elif kind is mqtt.PubAck:
-            self._session.outbox.settle([packet.packet_id for packet in packets], qos=1)
+            self._on_pubacks(packets)
         elif kind in _HANDLERS:
             for packet in packets:
                 if not self._ended:
@@ -202,8 +218,9 @@ class MqttAdapter:
             self._turn_away(packet, refusal)
             return
         self._connected = True
+        self._publishing = MqttPublishing(hub, self._session, self._output, self)
         self._channel.note_admission()
-        self._answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
+        self.answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
         log.debug("%s connected from %s", self._session, self._visitor.peer)
         self._timer.cancel()
         if grant.keep_alive_s:
@@ -212,118 +229,73 @@ class MqttAdapter:
             self._timer = self._loop.call_later(self._patience_s, self._check_silence)
 
     def _turn_away(self, connect: mqtt.Connect, refusal: Rejected) -> None:
-        self._answer(MqttOutput(connect, self._hub.clock).answer(mqtt.ConnAck(code=refusal.code), refusal.reason))
+        self.answer(MqttOutput(connect, self._hub.clock).answer(mqtt.ConnAck(code=refusal.code), refusal.reason))
         self._end()
 
-    def _on_publishes(self, qos: int, packets: list[mqtt.Publish]) -> None:
-        hub, identity, client_id = self._hub, self._session.identity, self._session.client_id
-        now = hub.clock()
-        messages = [Envelope(p.topic, p.payload, qos, p.retain, identity, client_id, now) for p in packets]
-        for count, packet in enumerate(packets):
-            if packet.properties is not NO_PROPERTIES:
-                try:
-                    self._apply_properties(packet, messages[count])
-                except ProtocolError:  # those before it are as good as if they had come alone
-                    self._publish(qos, packets[:count], messages[:count])
-                    raise
-        self._publish(qos, packets, messages)
-
-    def _publish(self, qos: int, packets: list[mqtt.Publish], messages: list[Envelope]) -> None:
-        hub = self._hub
-        if not qos:
-            hub.dispatcher.publish(messages)
-            return
-        is_v5 = self._output.version == mqtt.V5
-        if qos == 2:
-            for packet, message in zip(packets, messages, strict=True):
-                self._check_receive_maximum(packet.packet_id)
-                verdict = self._session.publish_once(packet.packet_id, message, hears_refusals=is_v5)
-                self._answer(self._acknowledgement(mqtt.PubRec, packet.packet_id, verdict))
-            return
-        answers = []
-        verdicts = hub.dispatcher.publish(messages, stop_when_full=not is_v5)
-        try:
-            for packet, verdict in zip(packets, verdicts, strict=False):
-                if verdict is ACCEPTED:
-                    answers.append(encode_success(mqtt.PubAck, packet.packet_id))
-                else:
-                    answers.append(self._acknowledgement(mqtt.PubAck, packet.packet_id, verdict))
-        finally:
-            self._answer(b"".join(answers))
-
-    def _apply_properties(self, packet: mqtt.Publish, message: Envelope) -> None:
-        properties = packet.properties
-        if properties.subscription_ids:
-            raise ProtocolError("a client's PUBLISH cannot have a subscription identifier")  # [MQTT-3.3.4-6]
-        if (alias := properties.topic_alias) is not None:
-            if not 0 < alias <= MAX_ALIASES:
-                raise ProtocolError(f"a topic alias must be from 1 to {MAX_ALIASES}", Reason.TOPIC_ALIAS_INVALID)
-            if not packet.topic and alias not in self._aliases:
-                raise ProtocolError(f"topic alias {alias} has not been given a topic")
-            message.topic = self._aliases[alias] = packet.topic or self._aliases[alias]
-        message.properties, message.lifetime = encode_forwarded(properties), properties.message_expiry
-
-    def _check_receive_maximum(self, packet_id: int) -> None:
-        """Only QoS 2 is held to it. Many clients ignore it, and at QoS 1 reading less is limit enough."""
-        receipts = self._session.receipts
-        if len(receipts) >= RECEIVE_MAXIMUM and packet_id not in receipts and self._output.version == mqtt.V5:
-            cause = f"more than {RECEIVE_MAXIMUM} QoS 2 publishes await their PUBREL"
-            raise ProtocolError(cause, Reason.RECEIVE_MAXIMUM_EXCEEDED)
-
-    def _acknowledgement(self, kind: type[mqtt.Ack], packet_id: int, verdict: Verdict) -> bytes:
-        if self._output.version == mqtt.V5:
-            return self._output.answer(kind(packet_id, verdict.code), verdict.reason)
-        # 3.1.1 cannot say no. Resending an invalid message is futile, but one that found no room may yet fit.
-        if verdict.code == Reason.QUOTA_EXCEEDED:
-            raise ProtocolError(verdict.reason, verdict.code)
-        return encode_success(kind, packet_id)
+    def _on_pubacks(self, packets: list[mqtt.PubAck]) -> None:
+        outbox = self._session.outbox
+        acknowledged = [packet.packet_id for packet in packets if packet.code < Reason.UNSPECIFIED_ERROR]
+        if len(acknowledged) < len(packets):
+            for packet in packets:
+                if is_failure(packet.code):
+                    outbox.refuse(packet.packet_id, 1, refusal_in(packet))
+        outbox.settle(acknowledged, qos=1)
 
     def _on_pubrel(self, packet: mqtt.PubRel) -> None:
         known = self._session.forget_receipt(packet.packet_id)
-        self._answer(self._output.answer(mqtt.PubComp(packet.packet_id, _found(known))))
+        self.answer(self._output.answer(mqtt.PubComp(packet.packet_id, _found(known))))
 
     def _on_pubrec(self, packet: mqtt.PubRec) -> None:
-        if is_failure(packet.code):  # the exchange ends here, and the message is not resent [MQTT-4.4.0-2]
-            self._session.outbox.settle([packet.packet_id], qos=2)
+        if is_failure(packet.code):
+            self._session.outbox.refuse(packet.packet_id, 2, refusal_in(packet))
         else:
             known = self._session.release(packet.packet_id)
-            self._answer(self._output.answer(mqtt.PubRel(packet.packet_id, _found(known))))
+            self.answer(self._output.answer(mqtt.PubRel(packet.packet_id, _found(known))))
 
     def _on_pubcomp(self, packet: mqtt.PubComp) -> None:
         self._session.outbox.settle([packet.packet_id], qos=2)
 
     def _on_subscribe(self, packet: mqtt.Subscribe) -> None:
-        identifier = next(iter(packet.properties.subscription_ids), None)
         codes, reason = [], ""
         for request in packet.requests:
-            options = SubscriptionRow(request.qos, request.no_local, request.retain_as_published, identifier)
-            verdict = self._session.subscribe(request.filter, options, request.retain_handling)
+            if request.filter.startswith(SHARE):
+                if request.no_local:
+                    raise ProtocolError("a shared subscription cannot have No Local")  # [MQTT-3.8.3-4]
+                request.qos = min(request.qos, 1)
+            verdict = self._subscribe(request, packet.properties)
             codes.append(verdict.code or request.qos)
             if verdict.code:
                 self._faults.warning("refused a subscription of %s: %s", self._session, verdict.reason)
                 reason = reason or verdict.reason
-        self._answer(self._output.answer(mqtt.SubAck(packet.packet_id, codes), reason))
+        self.answer(self._output.answer(mqtt.SubAck(packet.packet_id, codes, understood(packet.properties)), reason))
+
+    def _subscribe(self, request: mqtt.Request, properties: Properties) -> Verdict:
+        try:
+            options = subscription_options(request, properties)
+        except ValueError as error:
+            return Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, str(error))
+        return self._session.subscribe(request.filter, options, request.retain_handling)
 
     def _on_unsubscribe(self, packet: mqtt.Unsubscribe) -> None:
         codes: list[int] = [
             Reason.SUCCESS if self._session.unsubscribe(topic_filter) else Reason.NO_SUBSCRIPTION_EXISTED
             for topic_filter in packet.filters
         ]
-        self._answer(self._output.answer(mqtt.UnsubAck(packet.packet_id, codes)))
+        self.answer(self._output.answer(mqtt.UnsubAck(packet.packet_id, codes)))
 
     def _on_pingreq(self, _: mqtt.PingReq) -> None:
-        self._answer(_PINGRESP)
+        self.answer(_PINGRESP)
 
     def _on_disconnect(self, packet: mqtt.Disconnect) -> None:
         if (expiry_s := packet.properties.session_expiry) is not None:
             if expiry_s and self._session.expiry_s == 0:
                 raise ProtocolError("a session that was to end with its connection cannot be kept after all")
             self._session.expiry_s = session_expiry(expiry_s, self._limits)
-        self._end(keep_will=packet.code != Reason.SUCCESS)  # [MQTT-3.14.4-3]
+        self._end(keep_will=packet.code != Reason.SUCCESS, is_blameless=is_unread(packet))  # [MQTT-3.14.4-3]
 
     # The connection's own life
 
-    def _answer(self, data: bytes) -> None:
+    def answer(self, data: bytes) -> None:
         self._hub.journal.reply(self._channel, data)
         if self._channel.congested:
             before = self._unread_answer_bytes
@@ -336,27 +308,31 @@ class MqttAdapter:
         self._channel.resume_reading()
 
     def _check_silence(self) -> None:
+        if self._is_crowded:
+            self._heard_at = self._loop.time()
         left_s = max(self._heard_at, self._channel.held_until) + self._patience_s - self._loop.time()
         if left_s > 0.001:
             self._timer = self._loop.call_later(left_s, self._check_silence)
         else:
             if self._login and not self._connected:
-                self._fail(Reason.SERVER_BUSY, f"its login had no turn within {self._patience_s:g} s")
+                self.fail(Reason.SERVER_BUSY, f"its login had no turn within {self._patience_s:g} s")
                 return
             what = "nothing, not even a ping," if self._connected else "no CONNECT"
-            self._fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")
+            self.fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")
 
-    def _fail(self, code: Reason, cause: str) -> None:
+    def fail(self, code: Reason, cause: str) -> None:
         who = f"{self._session} at {self._visitor.peer}" if self._connected else self._visitor.peer
         self._faults.warning("closed the connection of %s: %s", who, printable(cause, 500))
         if not self._connected:  # no DISCONNECT may come before a CONNACK [MQTT-3.14.0-1]
             if code == Reason.UNSUPPORTED_PROTOCOL_VERSION:
-                self._answer(encode(mqtt.ConnAck(code=code), mqtt.V311))
+                self.answer(encode(mqtt.ConnAck(code=code), mqtt.V311))
             elif self._decoder.version == mqtt.V5:
-                self._answer(encode(mqtt.ConnAck(code=code), mqtt.V5))
+                self.answer(encode(mqtt.ConnAck(code=code), mqtt.V5))
         self._end(code, cause)
 
-    def _end(self, code: Reason | None = None, reason: str = "", *, keep_will: bool = True) -> None:
+    def _end(
+        self, code: Reason | None = None, reason: str = "", *, keep_will: bool = True, is_blameless: bool = False
+    ) -> None:
         """Lets go of the session at once, and of the channel when the answers so far are out."""
         if self._ended:
             return
@@ -367,8 +343,9 @@ class MqttAdapter:
         if self._connected:
             self._connected = False
             if code and self._output.version == mqtt.V5:
-                self._answer(self._output.answer(mqtt.Disconnect(code), reason))
-            self._hub.sessions.disconnect(self._session, keep_will=keep_will)
+                self.answer(self._output.answer(mqtt.Disconnect(code), reason))
+            self._hub.waiting.leave(self._session.identity, self._session.client_id)
+            self._hub.sessions.disconnect(self._session, keep_will=keep_will, is_blameless=is_blameless)
         self._hub.journal.after(self._channel.close)
 
 

@@ -12,6 +12,7 @@ from ..mqtt.properties import Properties, encode_forwarded
 from ..mqtt.reasons import Reason
 from ..mqtt.wire import MAX_VARINT
 from ..store.interface import WillRow
+from ..topics import level_problem
 from .mqtt_output import MAX_ALIASES
 
 RECEIVE_MAXIMUM = 1024  # an MQTT 5 client with more QoS 2 publishes open is disconnected
@@ -55,9 +56,14 @@ def negotiate(connect: Connect, identity: str, limits: Limits, hub: Hub) -> Gran
         receive_maximum=RECEIVE_MAXIMUM,
         topic_alias_maximum=MAX_ALIASES,
         maximum_packet_size=max_packet_bytes(limits),
-        shared_available=0,
+        response_info=_response_info(identity) if asked.request_response_info else None,
     )
     return Grant(client_id, keep_alive_s, expiry_s, _will(connect, identity, client_id, hub), properties)
+
+
+def _response_info(identity: str) -> str:
+    """Where a client is to have its replies sent, so that `replies/{id}/#` in the access rules keeps them its own."""
+    return "replies" if level_problem(identity) else f"replies/{identity}"
 
 
 def _client_id(connect: Connect) -> str:

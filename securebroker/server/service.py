@@ -18,7 +18,7 @@ from ..logs import ThrottledLog, log
 from ..store.interface import Store
 from ..store.sqlite import SqliteStore
 from .channel import LINGER_S
-from .control import ClientOperations, Desk, LetterOperations, RetainedOperations
+from .control import ClientOperations, Desk, LetterOperations, QueueOperations, RetainedOperations
 from .doorway import Doorway
 from .gate import Credentials
 from .listeners import Entrance
@@ -67,8 +67,10 @@ class Service:
         yield self._rules.report()[0]
         for block in self._rules.value.blocks:
             yield f"  {block.filter}"
-            lines = sorted([*((rule.line, rule.text) for rule in block.rules), *block.modifiers], key=itemgetter(0))
-            yield from (f"    {text}  (line {line})" for line, text in lines)
+            lines = [(each.line, each.text) for each in block.rules] + [(p.line, p.text) for p in block.policies]
+            yield from (
+                f"    {text}  (line {line})" for line, text in sorted(lines + block.modifiers, key=itemgetter(0))
+            )
 
     async def run(
         self, stop: asyncio.Event, hang_up: asyncio.Event, on_ready: Callable[[], object] = lambda: None
@@ -85,6 +87,7 @@ class Service:
                 log.info("%s", line)
             log_warnings(self.warnings)
             hub = Hub(store, snapshot, self._rules.value, time.time, self._quotas, self._access.value)
+            hub.disk.note(await store.measure())
             self._rules.on_change, self._access.on_change = hub.enforce, hub.admit
             safeguards.record(hub.journal)
             log.info("store: %s (durable sessions: %d)", store.path, len(hub.sessions))
@@ -108,7 +111,13 @@ class Service:
         faults = ThrottledLog("requests were refused or connections closed")
         adapt = partial(MqttAdapter, hub=hub, limits=limits, faults=faults, is_admin=self._is_admin)
         doorway = Doorway(limits.max_connections, adapt)
-        tables = reloader, LetterOperations(hub, store), RetainedOperations(hub, store), ClientOperations(hub, doorway)
+        tables = (
+            reloader,
+            LetterOperations(hub, store),
+            RetainedOperations(hub, store),
+            ClientOperations(hub, doorway),
+            QueueOperations(hub, store),
+        )
         desk = Desk(hub, {name: operation for each in tables for name, operation in each.table.items()})
         hub.dispatcher.on_request = desk.accept
         try:
@@ -126,6 +135,7 @@ class Service:
                 for chore in chores:
                     chore.cancel()
                 self._stop_accepting(doorway)
+                hub.groups.is_stopping = True
                 for channel in list(doorway.channels):
                     channel.shut_down()
                 safeguards.record(hub.journal)

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Collection
+from enum import IntEnum
 from typing import Protocol
 
 from msgspec import Struct, field
 
+from ..constraints import Lane
 from ..message import Envelope
 
 CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
@@ -30,10 +32,59 @@ class SubscriptionRow(Struct, frozen=True):
     identifier: int | None = None
     replay_id: int | None = None
     """While it is still owed retained messages: the id of the last message before it was made."""
+    where: str = ""
+    prefetch: int | None = None
+    wants_notices: bool = False
+
+
+class GroupRow(Struct):
+    name: str
+    """The filter that its members subscribe to, from `$share/` on."""
+    where: str
+    partitions: int
+    is_kept: bool
+    """The constraints name it, or did while it got its backlog, so it needs no member."""
+    drops: dict[str, int]
+
+
+class StreamRow(Struct):
+    filter: str
+    """As it was subscribed to, with any `$share/`."""
+    where: str = ""
+    lane: Lane = Lane()
+    is_mortal: bool = False
+    """Some of its messages have a lifetime."""
+
+
+class Gap(Struct, frozen=True, array_like=True):
+    """Positions that a cursor passes over, and the stream's offsets at both ends."""
+
+    start: int
+    stop: int
+    start_offset: int
+    stop_offset: int
+
+
+class Intake(IntEnum):
+    """Whether a cursor gets what its stream is given. If not, its last gap is still growing."""
+
+    OPEN = 0
+    FULL = 1
+    """Under drop_newest, until it has room again."""
+    OVER = 2
+    """Its subscription has changed its content filter, and with that its streams."""
+
+
+class CursorRow(Struct):
+    position: int
+    """Of the next message to take."""
+    offset: int
+    gaps: tuple[Gap, ...] = ()
+    intake: Intake = Intake.OPEN
 
 
 class FlightRow(Struct):
-    """A delivery that has begun and is not yet acknowledged."""
+    """A delivery that has begun and is not yet acknowledged, or a message that a group has taken from its queue."""
 
     sequence: int
     message_id: int
@@ -43,6 +94,9 @@ class FlightRow(Struct):
     identifiers: tuple[int, ...]
     released: bool
     """QoS 2: the subscriber has the message, and only PUBREL and PUBCOMP are left."""
+    failures: int = 0
+    due: float = 0
+    """For a group: its failed deliveries, and the time before which there is to be no other."""
 
 
 class WillRow(Struct):
@@ -76,6 +130,9 @@ class Letter(Struct, array_like=True, gc=False):
     """It was to be retained, and its topic has been set or cleared since."""
     id: int = 0
     """Given by the store, and rising."""
+    group: str = ""
+    deliveries: int = 0
+    """The group that gave it up, from `$share/` on, and how often that had delivered it."""
 
 
 class LetterChanges(Struct):
@@ -105,15 +162,16 @@ class LetterPage(Struct):
 
 
 class Changes(Struct):
-    """One transaction. A value of None deletes; a session or a stream takes with it all that it owns.
+    """One transaction. A value of None deletes; a session, group or stream takes with it all that it owns.
 
-    Keys that are pairs begin with a session's id.
+    Keys that are pairs begin with the id of a session or a group. No id is both.
     """
 
     sessions: dict[int, SessionRow | None] = field(default_factory=dict)
+    groups: dict[int, GroupRow | None] = field(default_factory=dict)
     subscriptions: dict[tuple[int, str], SubscriptionRow | None] = field(default_factory=dict)
-    cursors: dict[tuple[int, int], int | None] = field(default_factory=dict)
-    """By stream, the position of the next message to take."""
+    cursors: dict[tuple[int, int], CursorRow | None] = field(default_factory=dict)
+    """By stream."""
     flights: dict[tuple[int, int], FlightRow | None] = field(default_factory=dict)
     """By sequence."""
     messages: dict[int, Envelope] = field(default_factory=dict)
@@ -123,11 +181,12 @@ class Changes(Struct):
     wills: dict[int, WillRow | None] = field(default_factory=dict)
     """By session, durable or not."""
     retained: dict[str, Envelope | None] = field(default_factory=dict)
-    streams: dict[int, str | None] = field(default_factory=dict)
-    """Each stream's filter."""
+    streams: dict[int, StreamRow | None] = field(default_factory=dict)
     chunks: list[Chunk] = field(default_factory=list)
     trims: dict[int, int] = field(default_factory=dict)
     """By stream, the position below which nothing is needed any more."""
+    holes: list[tuple[int, int, int]] = field(default_factory=list)
+    """A stream, and the start and the stop of further positions that are not needed."""
     letters: LetterChanges | None = None
     safeguards: dict[str, bool | None] = field(default_factory=dict)
 
@@ -135,22 +194,39 @@ class Changes(Struct):
 class SavedSession(Struct):
     row: SessionRow
     subscriptions: dict[str, SubscriptionRow] = field(default_factory=dict)
-    cursors: dict[int, int] = field(default_factory=dict)
     flights: list[FlightRow] = field(default_factory=list)
     """In order of sequence."""
     receipts: set[int] = field(default_factory=set)
 
 
+class SavedGroup(Struct):
+    row: GroupRow
+    flights: list[FlightRow] = field(default_factory=list)
+    """In order of sequence."""
+
+
 class SavedStream(Struct):
-    filter: str
+    row: StreamRow
     stop: int
     stop_offset: int
+    """Where its last chunk ends."""
+    cursors: dict[int, CursorRow] = field(default_factory=dict)
+    """By session or group."""
+
+
+class Space(Struct):
+    """In bytes."""
+
+    used: int
+    free: int
+    """What the store can still take and leave its reserve, which may be less than 0."""
 
 
 class Snapshot(Struct):
     """All that a broker starts from. It holds no backlog."""
 
     sessions: dict[int, SavedSession]
+    groups: dict[int, SavedGroup]
     streams: dict[int, SavedStream]
     wills: dict[int, WillRow]
     retained: list[Envelope]
@@ -181,5 +257,7 @@ class Store(Protocol):
 
     async def read_letters(self, after: int, before: int, newest_first: bool) -> LetterPage:
         """A page of the dead letters between two ids, from one end."""
+
+    async def measure(self) -> Space: ...
 
     async def close(self) -> None: ...

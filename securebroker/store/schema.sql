@@ -1,4 +1,4 @@
--- The store's format. Any change here raises FORMAT_VERSION in sqlite.py and comes with a migration.
+-- The store's format. Any change here comes with a step in migrations.py, which raises FORMAT_VERSION.
 -- A message is a MessagePack array of the fields of Envelope; other blobs are MessagePack too.
 
 CREATE TABLE session (
@@ -19,13 +19,29 @@ CREATE TABLE subscription (
     retain_as_published INTEGER NOT NULL,
     identifier          INTEGER,
     replay_id           INTEGER,
+    content_filter      TEXT NOT NULL DEFAULT '',
+    prefetch            INTEGER,
+    wants_notices       INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (session, filter)
 ) WITHOUT ROWID;
 
--- The QoS 1 and 2 messages that matched a filter, kept once however many sessions subscribe to it.
+-- A consumer group. It owns cursors and flights as a session does, and no session has its id.
+CREATE TABLE share (
+    id             INTEGER PRIMARY KEY,
+    name           TEXT NOT NULL,
+    content_filter TEXT NOT NULL,
+    partitions     INTEGER NOT NULL,
+    is_kept        INTEGER NOT NULL,
+    drops          BLOB NOT NULL
+);
+
+-- The messages of one lane that matched a filter, kept once however many sessions subscribe to it.
 CREATE TABLE stream (
-    id     INTEGER PRIMARY KEY,
-    filter TEXT NOT NULL
+    id             INTEGER PRIMARY KEY,
+    filter         TEXT NOT NULL,
+    content_filter TEXT NOT NULL DEFAULT '',
+    is_mortal      INTEGER NOT NULL DEFAULT 0,
+    lane           BLOB NOT NULL DEFAULT x'90' -- an array of the fields of Lane; an empty one has their defaults
 );
 
 CREATE TABLE chunk (
@@ -52,9 +68,12 @@ BEGIN
 END;
 
 CREATE TABLE cursor (
-    session  INTEGER NOT NULL,
-    stream   INTEGER NOT NULL,
-    position INTEGER NOT NULL,
+    session     INTEGER NOT NULL,
+    stream      INTEGER NOT NULL,
+    position    INTEGER NOT NULL,
+    byte_offset INTEGER NOT NULL DEFAULT 0,
+    intake      INTEGER NOT NULL DEFAULT 0,
+    gaps        BLOB NOT NULL DEFAULT x'90', -- arrays of the fields of Gap
     PRIMARY KEY (session, stream)
 ) WITHOUT ROWID;
 
@@ -68,6 +87,8 @@ CREATE TABLE flight (
     retain      INTEGER NOT NULL,
     identifiers BLOB NOT NULL,
     released    INTEGER NOT NULL,
+    failures    INTEGER NOT NULL DEFAULT 0,
+    due         REAL NOT NULL DEFAULT 0,
     PRIMARY KEY (session, sequence)
 ) WITHOUT ROWID;
 

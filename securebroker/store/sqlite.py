@@ -15,12 +15,13 @@ import msgspec
 from ..errors import StoreError
 from ..message import Envelope
 from . import letters, tables
-from .interface import Changes, LetterPage, Snapshot
+from .interface import Changes, LetterPage, Snapshot, Space
+from .migrations import FORMAT_VERSION, migrate
+from .reserve import Reserve
 
 T = TypeVar("T")
 
 FILE_NAME = "broker.db"
-FORMAT_VERSION = 1
 APPLICATION_ID = int.from_bytes(b"SBRK")
 
 _PRAGMAS = (
@@ -37,13 +38,14 @@ class SqliteStore:
         self.path = folder.absolute() / FILE_NAME
         self._thread = ThreadPoolExecutor(1, "securebroker-store")
         self._db: sqlite3.Connection | None = None
+        self._reserve = Reserve(self.path.parent)
 
     async def open(self) -> Snapshot:
         await self._run("open", self._connect)
         return await self._run("open", tables.read_snapshot, self._db)
 
     async def commit(self, changes: Changes) -> None:
-        await self._run("write", _transaction, self._db, changes)
+        await self._run("write", self._commit, self._db, changes)
 
     async def read_page(self, stream: int, position: int, max_bytes: int) -> list[Envelope]:
         return await self._run("read", tables.read_page, self._db, stream, position, max_bytes)
@@ -59,6 +61,9 @@ class SqliteStore:
 
     async def read_letters(self, after: int, before: int, newest_first: bool) -> LetterPage:
         return await self._run("read", letters.read_page, self._db, after, before, newest_first)
+
+    async def measure(self) -> Space:
+        return await self._run("measure", self._measure, self._db)
 
     async def close(self) -> None:
         try:
@@ -78,14 +83,36 @@ class SqliteStore:
         # The lock is held until the connection closes or the process dies, which keeps a second broker out.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE")
-        is_new = self._check_format(db)
+        version = self._check_format(db)
         db.execute("COMMIT")
         for pragma in _PRAGMAS:
             db.execute(f"PRAGMA {pragma}")
-        if is_new:
+        if version is None:
             schema = files(__package__).joinpath("schema.sql").read_text("utf-8")
             stamps = f"PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT_VERSION};"
             db.executescript(f"BEGIN; {schema} {stamps} COMMIT;")
+        elif version < FORMAT_VERSION:
+            migrate(db, version)
+
+    def _commit(self, db: sqlite3.Connection, changes: Changes) -> None:
+        while True:
+            try:
+                return _transaction(db, changes)
+            except sqlite3.Error as error:
+                if not _is_disk_full(error) or not self._reserve.release():
+                    raise
+            db.rollback()
+            with suppress(sqlite3.Error):  # this lets the log start over, if there is room for it by now
+                db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
+
+    def _measure(self, db: sqlite3.Connection) -> Space:
+        [(size, reusable)] = db.execute(
+            "SELECT page_count * page_size, freelist_count * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        free = self._reserve.free_bytes()
+        # Pages that have been freed can be used again, but only while the log has room to get them there.
+        return Space(size - reusable, max(free, 0) + reusable if self._reserve.is_whole else min(free, 0))
 
     def _create_owner_only(self) -> None:
         folder = self.path.parent
@@ -96,31 +123,36 @@ class SqliteStore:
         with suppress(FileExistsError):
             self.path.touch(mode=0o600, exist_ok=False)
 
-    def _check_format(self, db: sqlite3.Connection) -> bool:
-        """Whether the file is still empty. Raises if it holds anything but a store of ours."""
+    def _check_format(self, db: sqlite3.Connection) -> int | None:
+        """The file's format, or None if it is still empty. Raises if it holds anything but a store of ours."""
         [(application,)] = db.execute("PRAGMA application_id")
         [(version,)] = db.execute("PRAGMA user_version")
         if not db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
-            return True
+            return None
         if application != APPLICATION_ID:
             raise StoreError(f"{self.path} belongs to another program; choose another folder with --data")
-        if version != FORMAT_VERSION:
+        if not 0 < version <= FORMAT_VERSION:
             raise StoreError(
-                f"the store {self.path} has format {version}, and this version reads format {FORMAT_VERSION}; "
+                f"the store {self.path} has format {version}, and this version reads up to {FORMAT_VERSION}; "
                 "upgrade securebroker"
             )
-        return False
+        return int(version)
 
     def _disconnect(self) -> None:
+        self._reserve.close()
         if self._db is not None:
             self._db.close()
 
 
 def _transaction(db: sqlite3.Connection, changes: Changes) -> None:
-    # A failure stops the broker, and closing the connection then rolls back.
+    # A failure that stops the broker is rolled back as the connection closes.
     db.execute("BEGIN")
     tables.write(db, changes)
     db.execute("COMMIT")
+
+
+def _is_disk_full(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
 
 
 def _sync_folder(folder: Path) -> None:
@@ -143,6 +175,6 @@ def _explain(error: Exception) -> str:
         return "another broker is using it; stop that one, or give this one its own folder with --data"
     if isinstance(error, msgspec.DecodeError) or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
         return f"it is damaged ({error}); restore it from a backup, or move its folder away to start empty"
-    if name.startswith("SQLITE_FULL"):
+    if _is_disk_full(error):
         return "the disk is full; free some space and start again"
     return str(error)

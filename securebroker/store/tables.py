@@ -4,19 +4,26 @@ from collections.abc import Callable, Collection, Mapping
 from sqlite3 import Connection
 from typing import Any, TypeVar
 
-from msgspec import msgpack, structs
+from msgspec import convert, msgpack, structs
 
+from ..constraints import Lane
 from ..message import Envelope, sizes
 from . import letters
 from .interface import (
     CHUNK_BYTES,
     Changes,
     Chunk,
+    CursorRow,
     FlightRow,
+    Gap,
+    GroupRow,
+    Intake,
+    SavedGroup,
     SavedSession,
     SavedStream,
     SessionRow,
     Snapshot,
+    StreamRow,
     SubscriptionRow,
     WillRow,
 )
@@ -29,6 +36,14 @@ _CHUNKS = "SELECT stop, stop_offset, messages, data FROM chunk LEFT JOIN payload
 _pack = msgpack.encode
 _unpack_message = msgpack.Decoder(Envelope).decode
 _unpack_messages = msgpack.Decoder(list[Envelope]).decode
+_unpack_lane = msgpack.Decoder(Lane).decode
+_unpack_gaps = msgpack.Decoder(tuple[Gap, ...]).decode
+
+# A chunk does not say where it starts, so the one that reaches the start of a hole stays.
+_DELETE_HOLE = """
+    DELETE FROM chunk WHERE stream = :stream AND stop <= :stop
+    AND stop > (SELECT min(stop) FROM chunk WHERE stream = :stream AND stop >= :start)
+"""
 
 
 def write(db: Connection, changes: Changes) -> None:
@@ -37,10 +52,17 @@ def write(db: Connection, changes: Changes) -> None:
     insert(db, "payload", large.items())
     insert(db, "chunk", map(_chunk_columns, changes.chunks))
     insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
-    _apply(db, "stream", "id", changes.streams, lambda topic_filter: (topic_filter,))
+    _apply(db, "stream", "id", changes.streams, lambda row: (row.filter, row.where, row.is_mortal, _pack(row.lane)))
+    _apply(db, "share", "id", changes.groups, _group_columns)
     _apply(db, "session", "id", changes.sessions, _session_columns)
     _apply(db, "subscription", "session filter", changes.subscriptions, _subscription_columns)
-    _apply(db, "cursor", "session stream", changes.cursors, lambda position: (position,))
+    _apply(
+        db,
+        "cursor",
+        "session stream",
+        changes.cursors,
+        lambda row: (row.position, row.offset, int(row.intake), _pack(row.gaps)),
+    )
     _apply(db, "flight", "session sequence", changes.flights, _flight_columns)
     _apply(db, "receipt", "session packet_id", changes.receipts, lambda _: ())
     _apply(db, "will", "session", changes.wills, lambda will: (will.delay_s, _pack(will.message)))
@@ -49,7 +71,7 @@ def write(db: Connection, changes: Changes) -> None:
     if changes.letters:
         letters.write(db, changes.letters)
     for table in ("subscription", "cursor", "flight", "receipt"):
-        delete(db, table, ["session"], _deleted(changes.sessions))
+        delete(db, table, ["session"], _deleted(changes.sessions) + _deleted(changes.groups))
     delete(db, "chunk", ["stream"], _deleted(changes.streams))
     for values, parameters in batches(changes.trims.items()):
         db.execute(
@@ -57,6 +79,8 @@ def write(db: Connection, changes: Changes) -> None:
             "CROSS JOIN chunk ON stream = column1 AND stop <= column2)",
             parameters,
         )
+    for stream, start, stop in changes.holes:
+        db.execute(_DELETE_HOLE, {"stream": stream, "start": start, "stop": stop})
 
 
 def _is_large(message: Envelope) -> bool:
@@ -82,11 +106,15 @@ def _session_columns(row: SessionRow) -> Row:
 
 
 def _subscription_columns(row: SubscriptionRow) -> Row:
-    return row.qos, row.no_local, row.retain_as_published, row.identifier, row.replay_id
+    return structs.astuple(row)
+
+
+def _group_columns(row: GroupRow) -> Row:
+    return row.name, row.where, row.partitions, row.is_kept, _pack(row.drops)
 
 
 def _flight_columns(row: FlightRow) -> Row:
-    return row.message_id, row.size, row.qos, row.retain, _pack(row.identifiers), row.released
+    return row.message_id, row.size, row.qos, row.retain, _pack(row.identifiers), row.released, row.failures, row.due
 
 
 def _apply(db: Connection, table: str, key: str, changes: Mapping[Any, T | None], columns: Callable[[T], Row]) -> None:
@@ -108,38 +136,45 @@ def read_snapshot(db: Connection) -> Snapshot:
         "SELECT coalesce(max(id), 0) FROM (SELECT id FROM message UNION ALL SELECT replay_id FROM subscription)"
     )
     streams = {}
-    for key, topic_filter in db.execute("SELECT id, filter FROM stream").fetchall():
+    for key, topic_filter, where, is_mortal, lane in db.execute("SELECT * FROM stream").fetchall():
         query = "SELECT stop, stop_offset, last_id FROM chunk WHERE stream = ? ORDER BY stop DESC LIMIT 1"
         stop, stop_offset, newest = db.execute(query, (key,)).fetchone() or (0, 0, 0)
-        streams[key] = SavedStream(topic_filter, stop, stop_offset)
+        streams[key] = SavedStream(
+            StreamRow(topic_filter, where, _unpack_lane(lane), bool(is_mortal)), stop, stop_offset
+        )
         last_id = max(last_id, newest)
+    for owner, key, position, offset, intake, gaps in db.execute("SELECT * FROM cursor"):
+        streams[key].cursors[owner] = CursorRow(position, offset, _unpack_gaps(gaps), Intake(intake))
     wills = {
         key: WillRow(_unpack_message(message), delay_s) for key, delay_s, message in db.execute("SELECT * FROM will")
     }
     retained = [_unpack_message(message) for (message,) in db.execute("SELECT message FROM retained")]
     last_id = max([last_id, *(message.id for message in retained)])
     safeguards = {name for (name,) in db.execute("SELECT name FROM safeguard")}
-    return Snapshot(_read_sessions(db), streams, wills, retained, last_id, safeguards)
+    return Snapshot(*_read_owners(db), streams, wills, retained, last_id, safeguards)
 
 
-def _read_sessions(db: Connection) -> dict[int, SavedSession]:
+def _read_owners(db: Connection) -> tuple[dict[int, SavedSession], dict[int, SavedGroup]]:
     sessions = {
         key: SavedSession(SessionRow(identity, client_id, expiry_s, left_at, sequence, msgpack.decode(drops)))
         for key, identity, client_id, expiry_s, left_at, sequence, drops in db.execute("SELECT * FROM session")
     }
-    for key, topic_filter, qos, no_local, as_published, *rest in db.execute("SELECT * FROM subscription"):
-        row = SubscriptionRow(qos, bool(no_local), bool(as_published), *rest)
-        sessions[key].subscriptions[topic_filter] = row
-    for key, stream, position in db.execute("SELECT * FROM cursor"):
-        sessions[key].cursors[stream] = position
-    for key, sequence, message, size, qos, retain, identifiers, released in db.execute(
+    groups = {
+        key: SavedGroup(GroupRow(name, where, partitions, bool(is_kept), msgpack.decode(drops)))
+        for key, name, where, partitions, is_kept, drops in db.execute("SELECT * FROM share")
+    }
+    for key, topic_filter, *columns in db.execute("SELECT * FROM subscription"):
+        options = dict(zip(SubscriptionRow.__struct_fields__, columns, strict=True))
+        sessions[key].subscriptions[topic_filter] = convert(options, SubscriptionRow, strict=False)
+    for key, sequence, message, size, qos, retain, identifiers, released, failures, due in db.execute(
         "SELECT * FROM flight ORDER BY session, sequence"
     ):
         ids = tuple(msgpack.decode(identifiers))
-        sessions[key].flights.append(FlightRow(sequence, message, size, qos, bool(retain), ids, bool(released)))
+        flight = FlightRow(sequence, message, size, qos, bool(retain), ids, bool(released), failures, due)
+        (sessions.get(key) or groups[key]).flights.append(flight)
     for key, packet_id in db.execute("SELECT * FROM receipt"):
         sessions[key].receipts.add(packet_id)
-    return sessions
+    return sessions, groups
 
 
 def read_page(db: Connection, stream: int, position: int, max_bytes: int) -> list[Envelope]:
@@ -168,6 +203,15 @@ def read_messages(db: Connection, ids: Collection[int]) -> dict[int, Envelope]:
 def read_retained(db: Connection, after: str) -> list[Envelope]:
     rows = take_page(db.execute("SELECT message FROM retained WHERE topic > ? ORDER BY topic", (after,)))
     return [_unpack_message(message) for (message,) in rows]
+
+
+def offset_at(db: Connection, stream: int, position: int) -> int:
+    """The size of all that the stream has held before `position`, as far as its chunks tell."""
+    query = f"{_CHUNKS} WHERE stream = ? AND stop >= ? ORDER BY stop LIMIT 1"
+    if (found := db.execute(query, (stream, position)).fetchone()) is None:
+        return 0
+    stop, offset, packed, large = found
+    return int(offset) - sum(sizes(_unpack_chunk(packed, large))[::-1][: stop - position])
 
 
 def find_offset(db: Connection, stream: int, offset: int) -> int | None:

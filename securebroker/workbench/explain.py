@@ -8,7 +8,7 @@ from msgspec import Struct
 from ..constraints import Constraints, Rule, RuleBlock, first_violation
 from ..constraints.fields import find
 from ..constraints.readers import read_json
-from ..core.routes import barred
+from ..core.verdicts import barred
 from ..message import Envelope
 
 

@@ -3,6 +3,15 @@
 from .clients import ClientOperations
 from .desk import Desk, NoArguments, Operation
 from .letters import LetterOperations
+from .queues import QueueOperations
 from .retained import RetainedOperations
 
-__all__ = ["ClientOperations", "Desk", "LetterOperations", "NoArguments", "Operation", "RetainedOperations"]
+__all__ = [
+    "ClientOperations",
+    "Desk",
+    "LetterOperations",
+    "NoArguments",
+    "Operation",
+    "QueueOperations",
+    "RetainedOperations",
+]

@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from ...core.dispatcher import ACCEPTED
 from ...core.hub import Hub
-from ...core.routes import Verdict
 from ...core.session import Session
+from ...core.verdicts import ACCEPTED, Verdict
 from ...errors import ConfigError, StoreError, did_you_mean
 from ...logs import log, printable, quoted
 from ...message import Envelope
+from ...mqtt.extensions import NOTICE_TOPIC
 from ...mqtt.properties import Properties, decode_forwarded, encode_forwarded
 from ...mqtt.reasons import Reason
 from ...security.identity import ANONYMOUS
@@ -100,6 +100,9 @@ class Desk:
     def _respond(self, request: Envelope, asker: Session, payload: bytes) -> None:
         """To the requester alone, whoever else subscribes to the topic: a response can hold anybody's messages."""
         asked = decode_forwarded(request.properties)
+        if asked.response_topic == NOTICE_TOPIC:
+            asker.outbox.notify(payload, asked.correlation_data)
+            return
         properties = Properties(content_type="application/json", correlation_data=asked.correlation_data)
         topic = asked.response_topic or f"{request.topic[:1000]}/response"
         response = Envelope(topic, payload, 0, False, "", "", self._hub.clock(), encode_forwarded(properties))

@@ -13,7 +13,7 @@ from ...mqtt.properties import decode_forwarded
 from ...mqtt.reasons import is_failure
 from ...records import Kind, Record, record_of
 from ...store.interface import Letter, Store
-from ...topics import covers, filter_problem
+from ...topics import covers, filter_problem, split_shared
 from .desk import Operation
 
 REPLAY_TURN_S = 0.05  # every client waits for a page of a replay, so it ends early after this long
@@ -35,6 +35,8 @@ class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
     identity: str | None = None
     reason: str = ""
     kind: Kind | None = None
+    kinds: frozenset[Kind] | None = None
+    group: str | None = None
     within_s: Annotated[float, Meta(ge=0)] | None = None
 
     def takes(self, letter: Letter, now: float) -> bool:
@@ -45,6 +47,8 @@ class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
             and self.identity in (None, message.sender)
             and self.reason in letter.reason
             and self.kind in (None, letter.kind)
+            and (self.kinds is None or letter.kind in self.kinds)
+            and self.group in (None, letter.group, split_shared(letter.group)[0])
             and (self.within_s is None or now - message.received <= self.within_s)
         )
 
@@ -106,11 +110,14 @@ class LetterOperations:
         message = structs.replace(original, qos=original.qos or 1, retain=retain)
         if refusal := dispatcher.foresee(original):
             return refusal.reason
-        if not retain and not dispatcher.has_subscribers(message.topic):
+        group = self._hub.groups.find(letter.group)
+        if letter.group and not group:
+            return f"the group {quoted(letter.group)} is gone, and nobody else is to get it"
+        if not retain and not group and not dispatcher.route_for(message.topic).for_content_of(message).feeds:
             return "nobody subscribes to it, so it would be lost"
         if dry_run:
             return None
-        [verdict] = dispatcher.publish([message], is_replay=True)
+        [verdict] = dispatcher.publish([message], is_replay=True, only=group.subscription.feed if group else None)
         return verdict.reason if is_failure(verdict.code) else None
 
     def _remove(self, ids: list[int], admin: Session, verb: str) -> None:
@@ -137,4 +144,5 @@ def _record(letter: Letter) -> Record:
         "properties": dict(decode_forwarded(message.properties).user),
         "code": letter.code,
         "reason": letter.reason,
+        **({"group": letter.group, "deliveries": letter.deliveries} if letter.group else {}),
     }

@@ -1,4 +1,4 @@
-"""One session's queued messages: its cursors, merged by message id and paged in from disk."""
+"""The queued messages of one session or group: its cursors, merged by message id and paged in from disk."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -6,19 +6,31 @@ from functools import partial
 from heapq import heappop, heappush
 from itertools import accumulate
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
-from ..errors import StoreError
-from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
-from ..store.interface import Changes, Store
-from .delivery import Interest
-from .journal import Journal
-from .ledger import Drop, Ledger
-from .quotas import Quotas
-from .streams import Cursor, Streams
+from ...errors import StoreError
+from ...message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
+from ...store.interface import Changes, Store
+from ..delivery import Interest
+from ..journal import Journal
+from ..ledger import Ledger
+from ..quotas import Quotas
+from .cursor import Cursor
+from .streams import Streams
 
 _UNKNOWN = 0  # in place of a message's id; it sorts first, so nothing is taken before it is resolved
 _message_id = attrgetter("id")
+
+
+class Owner(Protocol):
+    """A session or a group."""
+
+    id: int
+    ledger: Ledger
+
+    def save_soon(self) -> None: ...
+
+    def save_now(self) -> None: ...
 
 
 class Run(NamedTuple):
@@ -36,16 +48,19 @@ class _Page(NamedTuple):
 
 
 class Backlog:
+    """Also the Reader of its cursors."""
+
     def __init__(
-        self, streams: Streams, journal: Journal, quotas: Quotas, ledger: Ledger, on_page: Callable[[], None]
+        self, owner: Owner, streams: Streams, journal: Journal, quotas: Quotas, pump: Callable[[], None]
     ) -> None:
         self.loading = False
-        """Nothing can be taken until `on_page` is called."""
+        """Nothing can be taken until `pump` is called."""
+        self.owner = owner
+        self.ledger = owner.ledger
+        self._pump = pump
         self._streams = streams
         self._journal = journal
         self._quotas = quotas
-        self._ledger = ledger
-        self._on_page = on_page
         # The cursors that have something to read, as (id of the next message, stream id, its position, cursor).
         self._heads: list[tuple[int, int, int, Cursor]] = []
         self._awake: set[Cursor] = set()
@@ -53,11 +68,30 @@ class Backlog:
         self._pages: dict[Cursor, _Page] = {}
         self._moved: dict[Cursor, None] = {}
 
+    def __str__(self) -> str:
+        return str(self.owner)
+
+    def pump(self) -> None:
+        self._pump()
+
     def wake(self, cursor: Cursor) -> None:
-        if cursor not in self._awake and cursor.position < cursor.stream.visible:
+        if cursor not in self._awake and cursor.position < cursor.stop:
             self._sweep()
             self._awake.add(cursor)
             heappush(self._heads, (_UNKNOWN, cursor.stream.id, cursor.position, cursor))
+
+    def note_change(self, cursor: Cursor, *, is_urgent: bool = False) -> None:
+        self._streams.stir(cursor.stream)
+        if cursor.durable:
+            self._moved[cursor] = None
+            (self.owner.save_now if is_urgent else self.owner.save_soon)()
+        page = self._pages.get(cursor) if self._pages else None
+        if page and cursor.position >= min(page.start + len(page.messages), cursor.stream.tail_start):
+            del self._pages[cursor]
+
+    def unsave(self, cursor: Cursor) -> None:
+        self._journal.changes.cursors[self.owner.id, cursor.stream.id] = None
+        self.owner.save_now()
 
     def forget(self, cursor: Cursor) -> None:
         self._moved.pop(cursor, None)
@@ -78,22 +112,17 @@ class Backlog:
         self._awake.clear()
         self._pages.clear()
 
-    def apply_floor(self, cursor: Cursor) -> None:
-        if (lost := cursor.stream.floor - cursor.position) > 0:
-            self._ledger.drop(Drop.QUEUE_FULL, lost)
-            self._advance(cursor, lost)
-
     def take(self, max_count: int, max_bytes: int, max_id: float) -> Run | None:
         """The next messages, if they are at hand. The first is taken whatever its size."""
         self._sweep()
         heads = self._heads
         while heads and not self.loading:
             head_id, _, _, cursor = heads[0]
-            self.apply_floor(cursor)
+            cursor.count_drops()
             messages = self._peek(cursor, max_count)
-            if not messages and cursor.position < cursor.stream.visible:
+            if not messages and cursor.position < cursor.stop:
                 self.loading = True
-                self._journal.background(partial(self._load, cursor, cursor.position))
+                self._journal.background(partial(self._load, cursor))
             elif not messages:
                 self._requeue(heappop(heads)[3])
             elif messages[0].id != head_id and len(heads) > 1:
@@ -112,9 +141,9 @@ class Backlog:
         while heads and heads[0][0] == messages[0].id:  # the same message, through overlapping filters
             twins.append(heappop(heads))
         for _, _, position, twin in twins:
-            if twin.position == position:  # or else the floor has just taken it
+            if twin.position == position:  # or else it has just been dropped there
                 interests.append(twin.interest)
-                self._advance(twin, 1)
+                twin.advance(1, sizes(messages[:1])[0])
             self._requeue(twin)
         rival = min(heads[0][0] if heads else max_id + 1, max_id + 1)
         del messages[1 if twins else bisect_left(messages, rival, key=_message_id) :]
@@ -122,44 +151,41 @@ class Backlog:
         if sum(weights) > max_bytes:
             count = bisect_left(list(accumulate(weights)), max_bytes) + 1
             del messages[count:], weights[count:]
-        self._advance(cursor, len(messages))
+        cursor.advance(len(messages), sum(weights))
         self._requeue(cursor)
         return Run(messages, weights, Interest.merge(interests))
 
     def _peek(self, cursor: Cursor, count: int) -> list[Envelope]:
         stream, position = cursor.stream, cursor.position
+        stop = min(position + count, cursor.stop)
+        if stop <= position:
+            return []
         if position >= stream.tail_start:
-            stop = min(position + count, stream.visible)
             return stream.tail[position - stream.tail_start : stop - stream.tail_start]
         page = self._pages.get(cursor)
-        return page.messages[position - page.start : position - page.start + count] if page else []
-
-    def _advance(self, cursor: Cursor, count: int) -> None:
-        cursor.position += count
-        self._streams.note_progress(cursor.stream)
-        if cursor.durable:
-            self._moved[cursor] = None
-        page = self._pages.get(cursor)
-        if page and cursor.position >= min(page.start + len(page.messages), cursor.stream.tail_start):
-            del self._pages[cursor]
+        return page.messages[position - page.start : stop - page.start] if page else []
 
     def _requeue(self, cursor: Cursor) -> None:
         self._awake.remove(cursor)
         self.wake(cursor)
 
-    async def _load(self, cursor: Cursor, position: int, store: Store) -> None:
+    async def _load(self, cursor: Cursor, store: Store) -> None:
         stream, budget = cursor.stream, self._quotas.max_page_bytes
+        await self._streams.seek_floor(stream, store)
+        if cursor in self._awake:
+            cursor.count_drops()
+        position = cursor.position
         # Decoded, small messages take about four times their packed size.
         messages = await store.read_page(stream.id, position, budget // 4 // max(1, len(self._heads)))
         self.loading = False
-        if cursor in self._awake and cursor.position == position:
+        if cursor in self._awake and stream.floor <= cursor.position == position < min(stream.tail_start, cursor.stop):
             if not messages:
                 raise StoreError(f"the store is damaged: it lacks message {position} of stream {stream.id}")
             del messages[stream.visible - position :]
             memory = sum(sizes(messages)) + len(messages) * MEMORY_OVERHEAD_BYTES
             self._make_room(budget - memory)
             self._pages[cursor] = _Page(position, messages, memory)
-        self._on_page()
+        self._pump()
 
     def _make_room(self, allowed: int) -> None:
         """Lets go of the pages that are needed last. Their cursors keep their place among the heads."""
@@ -169,8 +195,8 @@ class Backlog:
                 if used > allowed and (page := self._pages.pop(cursor, None)):
                     used -= page.memory
 
-    def save(self, session: int, changes: Changes) -> None:
+    def save(self, changes: Changes) -> None:
         for cursor in self._moved:
             if cursor.durable:
-                changes.cursors[session, cursor.stream.id] = cursor.position
+                changes.cursors[self.owner.id, cursor.stream.id] = cursor.row
         self._moved.clear()

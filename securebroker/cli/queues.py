@@ -1,0 +1,102 @@
+"""The queues command."""
+
+from enum import StrEnum
+from itertools import groupby
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import ConfigError
+from ..logs import quoted
+from .options import AsJson, Connection, check_printable, with_groups
+from .output import remark, say, say_json, say_table
+
+app = typer.Typer()
+
+MAX_SHOWN_RANGES = 4  # of a member's partitions; --json has them all
+
+Row = dict[str, Any]
+
+
+class Action(StrEnum):
+    LIST = "list"
+    PURGE = "purge"
+
+
+@app.command("queues")
+@with_groups
+def queues(
+    action: Annotated[Action, typer.Argument(metavar="[list|purge]", show_default=False)] = Action.LIST,
+    group: Annotated[str | None, typer.Option(metavar="NAME", help="Only this group; or $share/NAME/FILTER.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session, by its client id.")] = None,
+    identity: Annotated[str | None, typer.Option(metavar="NAME", help="Only this identity's sessions.")] = None,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Show each session's and group's backlog, its age and its drops, the longest first; or purge one.
+
+    \b
+      securebroker queues
+      securebroker queues --group billing
+      securebroker queues purge --session display
+    """
+    selection = {"group": group, "session": session, "identity": identity}
+    check_printable(selection)
+    if group is not None and (session is not None or identity is not None):
+        raise ConfigError("--group picks a group, and --session and --identity pick sessions; give one kind")
+    if action is Action.PURGE and group is None and session is None:
+        raise ConfigError("say whose backlog to purge, with --group or --session")
+    with connection.administrator() as admin:
+        if action is Action.PURGE:
+            count = admin.ask("queues/purge", **selection)["purged"]
+            say_json({"purged": count}) if as_json else say(f"purged {count}")
+            return
+        rows = sorted(admin.queues(**selection), key=lambda row: -row["backlog"])
+    for row in rows if as_json else ():
+        say_json(row)
+    if not rows:
+        remark("no such queue" if any(selection.values()) else "no queues: nobody subscribes to anything")
+        raise typer.Exit(any(selection.values()))
+    if not as_json:
+        _show(rows)
+
+
+def _show(rows: list[Row]) -> None:
+    say_table([("QUEUE", "IDENTITY", "STATE", "BACKLOG", "OLDEST", "DROPPED"), *map(_cells, rows)], right=(3, 4))
+    for row in rows:
+        if row["kind"] == "group" and row["members"]:
+            [where] = (subscription["where"] for subscription in row["subscriptions"])
+            remarks = [f"{row['partitions']} partitions" if row["partitions"] else "work queue"]
+            remarks += [f"{row['retrying']} to be retried"] * bool(row["retrying"])
+            remarks += [f"where {quoted(where)}"] if where else []
+            say("")
+            say(f"{row['name']}: {', '.join(remarks)}")
+            header = "MEMBER", "IDENTITY", "STATE", "UNACKNOWLEDGED", "PARTITIONS" * bool(row["partitions"])
+            say_table([header, *map(_member_cells, row["members"])], right=(3,), indent="  ")
+
+
+def _cells(row: Row) -> tuple[object, ...]:
+    state = "online" if row["online"] else "absent"
+    if row["kind"] == "group":
+        state = f"{sum(member['online'] for member in row['members'])} of {row['member_count']} online"
+    drops = ", ".join(f"{count} {why}" for why, count in row["drops"].items())
+    return row["name"], row.get("identity", "-"), state, row["backlog"], _age(row["oldest_s"]), drops or "0"
+
+
+def _member_cells(member: Row) -> tuple[object, ...]:
+    state = "online" if member["online"] else "absent"
+    return member["client_id"], member["identity"], state, member["unacknowledged"], _ranges(member["partitions"])
+
+
+def _age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, length = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
+    return f"{int(seconds // length)}{unit}"
+
+
+def _ranges(partitions: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(partitions), lambda pair: pair[1] - pair[0])]
+    shown = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs[:MAX_SHOWN_RANGES]]
+    return f"{len(partitions)}: {','.join(shown + ['...'] * (len(runs) > MAX_SHOWN_RANGES))}" if partitions else ""

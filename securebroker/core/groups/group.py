@@ -1,0 +1,317 @@
+"""One group: its queue, its members, and each message's way from the one to the others."""
+
+import math
+from collections.abc import Callable
+from operator import attrgetter
+from typing import cast
+from zlib import crc32
+
+from ...constraints import Policy
+from ...logs import printable, quoted
+from ...message import Envelope
+from ...mqtt.reasons import Reason
+from ...store.interface import Changes, GroupRow, SavedGroup, Store, SubscriptionRow
+from ..delivery import Burst, Interest, Refusal
+from ..later import Later
+from ..ledger import Drop, Ledger
+from ..outbox import TURN_BYTES
+from ..queues import Backlog, Keeps
+from ..services import Services
+from .dealer import Dealer, Hand
+from .member import Member
+from .roster import Roster
+from .task import Task
+from .tasks import Tasks
+
+TAKE = 256  # messages from the queue at a time, at most
+
+_topic_of, _lifetime_of, _message_of = attrgetter("topic"), attrgetter("lifetime"), attrgetter("message")
+
+
+class Group:
+    """Also the Subscriber of its feed, and the Team of its members.
+
+    Once it is durable, its cursors and its tasks are saved together, so each message is either queued or a task.
+    """
+
+    identity = ""
+
+    def __init__(
+        self, key: int, saved: SavedGroup, durable: bool, services: Services, may_hoard: Callable[[], bool]
+    ) -> None:
+        self.id, self.name, self.is_kept, self.durable = key, saved.row.name, saved.row.is_kept, durable
+        self.ledger = Ledger(saved.row.drops, self._note_trouble)
+        self.backlog = Backlog(self, services.streams, services.journal, services.quotas, self.pump)
+        self.tasks = Tasks(saved.flights)
+        self.roster = Roster(self.name, saved.row.partitions, services.dispatcher)
+        self._services = services
+        self._may_hoard = may_hoard
+        self._dealer = Dealer()
+        self._hungry: dict[Member, None] = {}
+        """The members that may have room, the next to be served first."""
+        self._out = 0
+        self._must_deal_anew = self._must_rekey = True
+        self._is_loading = self._is_stalled = self._has_ended = False
+        self._pump_later = Later(self.pump)
+        interest = Interest.of(SubscriptionRow(1))
+        self.subscription = services.feeds.subscribe(self, self.name, saved.row.where, interest, self._keeps)
+
+    def __str__(self) -> str:
+        return f"group {quoted(self.name)}"
+
+    @property
+    def _keeps(self) -> Keeps:
+        return Keeps.ALL if self.durable else Keeps.NOTHING
+
+    @property
+    def where(self) -> str:
+        return self.subscription.feed.where
+
+    @property
+    def queued(self) -> int:
+        return self.subscription.count + len(self.tasks)
+
+    def report(self) -> str:
+        stall = "; it holds all that it may of messages that cannot be delivered yet" * self._is_stalled
+        return f"{self}: members online {len(self.roster.online)}, backlog {self.queued}, {self.ledger}{stall}"
+
+    def offer(self, burst: Burst, interest: Interest) -> None:
+        raise AssertionError("a group queues its QoS 0 messages too")
+
+    def regroup(self, *, where: str | None = None, has_new_policies: bool = False) -> None:
+        """For after any change to its members, their grants, its durability or the constraints."""
+        self.roster.review()
+        self._hungry = dict.fromkeys(self.roster.online)
+        self._is_stalled = False
+        self._must_deal_anew, self._must_rekey = True, self._must_rekey or has_new_policies
+        is_reading = bool(self.roster.online) or not self.durable
+        self._services.feeds.update(self.subscription, keeps=self._keeps, is_reading=is_reading, where=where)
+        if not is_reading:
+            self.backlog.sleep()
+        self._pump_later()
+
+    def end(self) -> None:
+        self._has_ended = True
+        self.tasks.remove(list(self.tasks))
+        if self.durable:
+            self.durable = False
+            self._services.journal.changes.groups[self.id] = None
+            self._services.journal.sync()
+        self._services.feeds.unsubscribe(self.subscription)
+
+    def purge(self) -> int:
+        """Drops all that no member has. Returns how many that were."""
+        waiting = [task for task in self.tasks if not task.is_out]
+        self.tasks.remove(waiting)
+        self.ledger.drop(Drop.PURGED, len(waiting))
+        self._must_deal_anew = True
+        self.save_now()
+        return len(waiting) + self.subscription.purge()
+
+    def tick(self, now: float) -> None:
+        is_due = False
+        for task in self.tasks.come_due(now):
+            is_due = True
+            if self._must_deal_anew:
+                task.due = 0
+            else:
+                self._dealer.release(task)
+        for member in [member for member in self.roster.present if member.out]:
+            self._check_silence(member, now)
+        if is_due or self._is_stalled:
+            self.pump()
+        if self.tasks.is_loaded and not self.roster.present:
+            self.tasks.unload()
+
+    def _check_silence(self, member: Member, now: float) -> None:
+        outlet, oldest = member.holder.outbox.outlet, next(iter(member.out.values()), None)
+        if outlet and oldest and (limit := self._policy(oldest).ack_timeout_s) and member.silent_for(now) >= limit:
+            outlet.dismiss(f"it left a message of {self} unanswered for {limit} s; see ack_timeout")
+
+    # From the queue to the members
+
+    def serve(self, member: Member) -> None:
+        if member in self.roster.online:
+            self._hungry[member] = None
+            if member.ready:
+                self._dealer.dealt_to[member] = None
+            self.pump()
+
+    def pump(self) -> None:
+        if self._has_ended or not self.roster.online or not self._load():
+            return
+        if self._must_deal_anew:
+            self._deal_anew()
+        budget = TURN_BYTES
+        while self._feed() and (count := self._appetite()):
+            if budget <= 0:
+                self._pump_later()
+                return
+            if (run := self.backlog.take(count, budget, math.inf)) is None:
+                return
+            budget -= sum(run.sizes) + len(run.sizes)
+            self._dealer.deal(self.tasks.add(run.messages, run.sizes, self._keys_of(run.messages)))
+            self.save_soon()
+
+    def _appetite(self) -> int:
+        """How many more messages to take. Those for a busy member have to be got past, to reach the others'."""
+        quotas, waiting = self._services.quotas, len(self.tasks) - self._out
+        most = min(quotas.max_read_ahead, self.roster.max_queued or quotas.max_read_ahead)
+        is_large = self.tasks.memory >= quotas.max_read_ahead_bytes or not self._may_hoard()
+        was_stalled, self._is_stalled = self._is_stalled, waiting >= most or (waiting > 0 and is_large)
+        if self._is_stalled and not was_stalled and not self._out:
+            self._note_trouble()
+        return 0 if self._is_stalled else min(TAKE, most - waiting, next(iter(self._hungry)).room * len(self._hungry))
+
+    def _feed(self) -> bool:
+        """Delivers what has been dealt. Returns whether the first of the hungry has room left, and nothing to get."""
+        dealer, hungry = self._dealer, self._hungry
+        while dealer.dealt_to or hungry:
+            if dealer.dealt_to:
+                member = cast(Member, dealer.dealt_to.popitem()[0])
+            elif (member := next(iter(hungry))).room > 0 and not (dealer.common or member.ready):
+                return True
+            if member not in hungry:
+                continue
+            share = -(-len(dealer.common) // len(hungry))
+            del hungry[member]
+            if (room := member.room) <= 0:
+                continue
+            if tasks := dealer.draw(member, room, member.holder.outbox.room_bytes, share):
+                self._deliver(member, tasks)
+            if tasks or not member.ready:  # or else it has to answer for all that it holds first
+                hungry[member] = None
+                if member.ready:
+                    dealer.dealt_to[member] = None
+        return False
+
+    def _deliver(self, member: Member, tasks: list[Task]) -> None:
+        if set(map(_lifetime_of, map(_message_of, tasks))) != {None}:
+            now = self._services.clock()
+            if expired := [task for task in tasks if task.message and task.message.expired(now)]:
+                tasks = [task for task in tasks if task.message and not task.message.expired(now)]
+                self.ledger.drop(Drop.EXPIRED, len(expired))
+                self._remove(expired)
+        self._out += len(tasks)
+        member.deliver(tasks)
+
+    def _keys_of(self, messages: list[Envelope]) -> list[int | None]:
+        if not self.roster.is_sticky:
+            return [None] * len(messages)
+        policy_for = self._services.dispatcher.policy_for
+        keys = {topic: policy_for(topic).key for topic in set(map(_topic_of, messages))}
+        return [crc32(key.of(each).encode()) if (key := keys[each.topic]) else None for each in messages]
+
+    def _deal_anew(self) -> None:
+        if self._must_rekey:
+            messages = [task.message for task in self.tasks if task.message]
+            for task, key in zip(self.tasks, self._keys_of(messages), strict=True):
+                task.key = key
+        self._must_deal_anew = self._must_rekey = False
+        roster = self.roster
+        hands: list[Hand] = list(roster.online)
+        self._dealer.start_over(self.tasks, roster.present, hands, roster.owners, roster.eligibility)
+
+    def _load(self) -> bool:
+        async def load(store: Store) -> None:
+            await self.tasks.load(store)
+            self._is_loading = False
+            self.pump()
+
+        if not self.tasks.is_loaded and not self._is_loading:
+            self._is_loading = True
+            self._services.journal.after(lambda: self._services.journal.background(load))
+        return self.tasks.is_loaded
+
+    # What becomes of a delivery
+
+    def finish(self, member: Member, tasks: list[Task]) -> None:
+        self._out -= len(tasks)
+        self._remove(tasks)
+        if (receipts := self._services.receipts).open:
+            receipts.note(self, [task.message_id for task in tasks])
+        self._after_answer(member)
+
+    def take_back(self, member: Member, task: Task, refusal: Refusal) -> None:
+        self._out -= 1
+        if not refusal.is_unread:
+            self.tasks.charge(task, self._services.clock() + refusal.retry_after_s if refusal.retry_after_s else 0)
+        if not refusal.is_unread and refusal.retry_after_s is None:
+            self._give_up(task, refusal.code, f"refused by {member}: {refusal.reason}")
+        elif self._chances_left(task) <= 0:
+            self._give_up(task, refusal.code, f"{self._spent(task)}; last by {member}: {refusal.reason}")
+        elif not self._must_deal_anew:
+            self._dealer.take_back(task)
+        self.save_soon()
+        self._after_answer(member)
+
+    def lose(self, member: Member, *, is_blameless: bool) -> None:
+        """For the end of a member's connection. Only its oldest task counts as failed, as that was most likely in
+        hand. Lest that be wrong, a task's last delivery after such a loss is made alone.
+        """
+        tasks = member.abandon()
+        self._out -= len(tasks)
+        self._must_deal_anew = True
+        if tasks and not is_blameless:
+            self.tasks.charge(oldest := tasks[0])
+            oldest.goes_alone = self._chances_left(oldest) == 1
+            if self._chances_left(oldest) <= 0:
+                self._give_up(
+                    oldest, Reason.UNSPECIFIED_ERROR, f"{self._spent(oldest)}; {member} went without answering"
+                )
+            self.save_soon()
+
+    def _after_answer(self, member: Member) -> None:
+        if member.has_left and not member.out:
+            self.roster.remove(member)
+        if self._dealer.dealt_to or self._dealer.common or self._is_stalled:
+            self._pump_later()
+
+    def _chances_left(self, task: Task) -> float:
+        return (self._policy(task).max_deliveries or math.inf) - task.failures
+
+    def _spent(self, task: Task) -> str:
+        return f"max_deliveries={self._policy(task).max_deliveries} reached"
+
+    def _policy(self, task: Task) -> Policy:
+        assert task.message is not None
+        return self._services.dispatcher.policy_for(task.message.topic)
+
+    def _give_up(self, task: Task, code: int, reason: str) -> None:
+        """The letter is added in the transaction that removes the task."""
+        assert task.message is not None
+        services = self._services
+        services.dead_letters.add_failed(task.message, code, printable(reason, 1000), self.name, task.failures)
+        services.receipts.note(self, [task.message_id], is_refusal=True)
+        self.ledger.drop(Drop.DEAD_LETTER, 1)
+        self._remove([task])
+        self.save_now()
+
+    def _remove(self, tasks: list[Task]) -> None:
+        self.tasks.remove(tasks)
+        if not self._must_deal_anew:
+            self._dealer.finish(tasks)
+        self.save_soon()
+
+    # The store
+
+    def _note_trouble(self) -> None:
+        if not self._has_ended:
+            self._services.reports.note(self)
+            self.save_soon()
+
+    def save_soon(self) -> None:
+        if self.durable:
+            self._services.journal.defer(self)
+
+    def save_now(self) -> None:
+        if self.durable:
+            self._services.journal.include(self)
+            self._services.journal.sync()
+
+    def save(self, changes: Changes) -> None:
+        if self.durable:
+            partitions = self.roster.partition_count
+            changes.groups[self.id] = GroupRow(self.name, self.where, partitions, self.is_kept, dict(self.ledger.drops))
+            self.backlog.save(changes)
+            self.tasks.save(self.id, changes)

@@ -1,0 +1,163 @@
+"""All groups, from their first member or their line in the constraints to their end."""
+
+from collections.abc import Iterator
+
+from ...constraints import Constraints
+from ...logs import ThrottledLog, quoted
+from ...mqtt.reasons import Reason
+from ...store.interface import GroupRow, SavedGroup, Snapshot, SubscriptionRow
+from ...topics import split_shared
+from ..services import Services
+from ..verdicts import Verdict
+from .group import Group
+from .member import Holder, Member
+
+
+class Groups:
+    def __init__(self, services: Services, constraints: Constraints) -> None:
+        self.is_stopping = False
+        """The broker is ending the connections, so no delivery has failed."""
+        self.notes = ThrottledLog("groups were made or ended")
+        self._services = services
+        self._constraints = constraints
+        self._groups: dict[str, Group] = {}
+        self._declared: dict[str, None] = {}
+        self._memory = 0
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def find(self, name: str) -> Group | None:
+        return self._groups.get(name)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """The sessions are to join them, and then `enforce` is to follow."""
+        for key, saved in snapshot.groups.items():
+            self._add(key, saved, durable=True)
+
+    def enforce(self, constraints: Constraints) -> None:
+        self._constraints = constraints
+        self._declared = dict.fromkeys(constraints.declared_groups())
+        for name in self._declared:
+            group = self._groups.get(name) or self._create(name, "")
+            if not group.is_kept:
+                group.is_kept = group.durable = True
+                group.save_now()
+        for group in list(self):
+            group.roster.enforce(constraints)
+            self._settle(group, has_new_policies=True)
+
+    def review_access(self) -> None:
+        for group in self:
+            group.regroup()
+
+    def tick(self, now: float) -> None:
+        self._memory = sum(group.tasks.memory for group in self)
+        for group in list(self):
+            group.tick(now)
+            if self._is_due_to_change(group) and self._groups.get(group.name) is group:
+                self._settle(group)
+
+    # Members
+
+    def refusal_of(self, name: str, where: str, member: Member | None) -> Verdict | None:
+        """Why nobody can join with this content filter, or `member` change to it."""
+        if (group := self._groups.get(name)) is None:
+            limit = self._services.quotas.max_groups
+            return Verdict(Reason.QUOTA_EXCEEDED, f"there are {limit} groups") if len(self._groups) >= limit else None
+        if where != group.where and group.roster.online.keys() - {member}:
+            theirs = f"where={quoted(group.where)}" if group.where else "no content filter"
+            cause = f"the members of {group} share one queue, and those online have {theirs}; use the same"
+            return Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, cause)
+        return None
+
+    def join(self, holder: Holder, name: str, options: SubscriptionRow) -> Member:
+        """Also for one that is a member already, and has new options."""
+        if (group := self._groups.get(name)) is None:
+            group = self._create(name, options.where)
+            self._warn_of_namesake(name)
+        is_present = holder.outbox.outlet is not None
+        members = group.roster.present if is_present else ()
+        if (member := next((each for each in members if each.holder is holder), None)) is None:
+            member = Member(group, holder, options, self._services.quotas.default_prefetch)
+            group.roster.members[member] = None
+        member.options, member.has_left, member.partitions = options, False, None
+        group.durable |= holder.durable
+        if is_present:
+            self._enter(member, group)
+            self._settle(group, where=options.where)
+            group.save_now()
+        return member
+
+    def arrive(self, member: Member) -> None:
+        self._enter(member, group := self._groups[member.group.name])
+        self._settle(group)
+
+    def _enter(self, member: Member, group: Group) -> None:
+        if member not in group.roster.present:
+            group.roster.present[member] = None
+            member.holder.outbox.shares.append(member)
+
+    def depart(self, member: Member, *, is_blameless: bool) -> None:
+        """For the end of its connection."""
+        group = self._groups[member.group.name]
+        group.lose(member, is_blameless=is_blameless or self.is_stopping)
+        del group.roster.present[member]
+        member.holder.outbox.remove_share(member)
+        if member.has_left:
+            group.roster.remove(member)
+        self._settle(group)
+
+    def leave(self, member: Member) -> None:
+        """It may still answer for what it holds, as MQTT asks. [MQTT-3.10.4-3]"""
+        group, member.has_left = self._groups[member.group.name], True
+        if not member.out:
+            group.roster.remove(member)
+        self._settle(group)
+
+    # Groups
+
+    def _create(self, name: str, where: str) -> Group:
+        return self._add(next(self._services.ids), SavedGroup(GroupRow(name, where, 0, False, {})), durable=False)
+
+    def _add(self, key: int, saved: SavedGroup, *, durable: bool) -> Group:
+        group = self._groups[saved.row.name] = Group(key, saved, durable, self._services, self._may_hoard)
+        group.roster.enforce(self._constraints)
+        return group
+
+    def _may_hoard(self) -> bool:
+        return self._memory < 4 * self._services.quotas.max_read_ahead_bytes
+
+    def _warn_of_namesake(self, name: str) -> None:
+        group = split_shared(name)[0]
+        if namesake := next((each for each in self._declared if split_shared(each)[0] == group), None):
+            cause = "%s is a new group with a queue of its own; the one in the constraints is %s"
+            self.notes.warning(cause, quoted(name), quoted(namesake))
+
+    def _is_due_to_change(self, group: Group) -> bool:
+        roster = group.roster
+        if not roster.members and not group.is_kept:
+            return True
+        is_disowned = group.is_kept and group.name not in self._declared
+        return (is_disowned or roster.partition_count != roster.wanted_count) and not group.queued
+
+    def _settle(self, group: Group, *, where: str | None = None, has_new_policies: bool = False) -> None:
+        """Ends a group that nothing keeps, or else brings it up to date."""
+        roster, is_declared = group.roster, group.name in self._declared
+        if self._is_due_to_change(group) and not group.queued:
+            group.is_kept, roster.partition_count = is_declared, roster.wanted_count
+            group.save_soon()
+        if not roster.members and not group.is_kept:
+            self._end(group)
+            return
+        group.regroup(where=where, has_new_policies=has_new_policies)
+        # One that the constraints no longer name keeps its backlog, and gets no more until somebody joins.
+        is_wanted = is_declared or any(not member.has_left for member in roster.members)
+        self._services.feeds.set_paused(group.subscription.feed, not is_wanted)
+
+    def _end(self, group: Group) -> None:
+        self._services.reports.conclude(group)
+        if queued := group.queued:
+            self.notes.warning("%s ended with its last member, dropping its backlog of %d", group, queued)
+        del self._groups[group.name]
+        group.end()

@@ -1,0 +1,131 @@
+"""A session's place in a group."""
+
+import math
+from typing import Protocol
+
+from msgspec import structs
+
+from ...mqtt.extensions import DELIVERY
+from ...mqtt.packets import MAX_PACKET_ID
+from ...mqtt.properties import encode_property
+from ...store.interface import SubscriptionRow
+from ..delivery import Flight, Interest, Refusal
+from ..outbox import Outbox
+from .dealer import Hand
+from .task import Task
+
+
+class Holder(Protocol):
+    """What a member needs of its session."""
+
+    identity: str
+    client_id: str
+    durable: bool
+    outbox: Outbox
+
+
+class Team(Protocol):
+    """What a member needs of its group."""
+
+    name: str
+
+    def serve(self, member: "Member") -> None: ...
+
+    def finish(self, member: "Member", tasks: list[Task]) -> None: ...
+
+    def take_back(self, member: "Member", task: Task, refusal: Refusal) -> None: ...
+
+
+class Member(Hand):
+    """Also a Share of its session's outbox. Its tasks are `out` under the sequences of their flights."""
+
+    def __init__(self, group: Team, holder: Holder, options: SubscriptionRow, default_prefetch: int) -> None:
+        super().__init__()
+        self.group = group
+        self.holder = holder
+        self.options = options
+        self.has_left = False
+        """It has unsubscribed, and stays only until it has answered for what it holds."""
+        self.partitions: list[int] | None = None
+        """None until it has been told, on this connection."""
+        self._default_prefetch = default_prefetch
+        self._last_of_key: dict[int, int] = {}
+        self._watched: int | None = None
+        self._watched_since = 0.0
+
+    def __str__(self) -> str:
+        return str(self.holder)
+
+    @property
+    def room(self) -> int:
+        outbox = self.holder.outbox
+        if outbox.outlet is None or (len(self.out) == 1 and next(iter(self.out.values())).goes_alone):
+            return 0
+        window = outbox.outlet.window
+        prefetch = self.options.prefetch or (self._default_prefetch if window == MAX_PACKET_ID else window)
+        return min(outbox.room, prefetch - len(self.out))
+
+    def deliver(self, tasks: list[Task]) -> None:
+        outbox, out = self.holder.outbox, self.out
+        messages = [task.message for task in tasks if task.message]
+        flights = outbox.window.board(messages, [task.size for task in tasks], Interest.of(self.options).terms, self)
+        for flight, task in zip(flights, tasks, strict=True):
+            task.is_out = True
+            out[flight.sequence] = task
+        if self.options.wants_notices:
+            for flight, task in zip(flights, tasks, strict=True):
+                self._label(flight, task)
+        outbox.send(flights)
+
+    def _label(self, flight: Flight, task: Task) -> None:
+        """Says which attempt it is, and which unanswered delivery of the same key it follows."""
+        follows = 0
+        if task.key is not None and flight.qos:
+            follows, self._last_of_key[task.key] = self._last_of_key.get(task.key, 0), flight.packet_id
+        label = encode_property("user", (DELIVERY, f"{task.failures + 1} {follows}"))
+        assert flight.message is not None
+        flight.message = structs.replace(flight.message, properties=flight.message.properties + label)
+
+    def tell_partitions(self, partitions: list[int]) -> None:
+        if partitions != self.partitions:
+            self.partitions = partitions
+            if self.options.wants_notices:
+                self.holder.outbox.notify({"group": self.group.name, "partitions": partitions})
+
+    def abandon(self) -> list[Task]:
+        """For the end of its connection. Returns what it held, oldest first."""
+        tasks, self.out = list(self.out.values()), {}
+        self._last_of_key.clear()
+        self.partitions = self._watched = None
+        for task in tasks:
+            task.is_out = False
+        return tasks
+
+    def silent_for(self, now: float) -> float:
+        """For how long its oldest task has been that, as far as calls to this can tell."""
+        oldest, outlet = next(iter(self.out), None), self.holder.outbox.outlet
+        # One whose own publishes are held up may well be waiting for us.
+        if oldest != self._watched or now < self._watched_since or (outlet and outlet.is_slowed):
+            self._watched, self._watched_since = oldest, now
+        return -math.inf if oldest is None else now - self._watched_since
+
+    # What its outbox calls
+
+    def pump(self) -> None:
+        self.group.serve(self)
+
+    def settled(self, flights: list[Flight]) -> None:
+        self.group.finish(self, self._release(flights))
+
+    def refused(self, flight: Flight, refusal: Refusal) -> None:
+        [task] = self._release([flight])
+        task.is_out = False
+        self.group.take_back(self, task, refusal)
+
+    def _release(self, flights: list[Flight]) -> list[Task]:
+        tasks = [self.out.pop(flight.sequence) for flight in flights]
+        if last := self._last_of_key:
+            for flight, task in zip(flights, tasks, strict=True):
+                if task.key is not None and last.get(task.key) == flight.packet_id:
+                    del last[task.key]
+        return tasks

@@ -1,0 +1,141 @@
+"""One subscription's place in one stream, and the gaps that drop_newest leaves in what it is to read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+from msgspec import structs
+
+from ...store.interface import CursorRow, Gap, Intake
+from ..delivery import Interest
+from ..ledger import Drop, Ledger
+from .stream import Stream
+
+# A full cursor opens again once it has room for this share of its limit for each gap that it has. So it never has
+# more than about 45 gaps, each of which keeps a chunk on disk.
+ROOM_PER_GAP = 1 / 1024
+
+
+class Reader(Protocol):
+    ledger: Ledger
+
+    def wake(self, cursor: "Cursor") -> None:
+        """Learns that `cursor` has more to read. A `pump` follows."""
+
+    def pump(self) -> None: ...
+
+    def note_change(self, cursor: "Cursor", *, is_urgent: bool = False) -> None:
+        """Has `cursor` saved: with the open batch if it is urgent, or else by the next checkpoint."""
+
+    def forget(self, cursor: "Cursor") -> None: ...
+
+    def unsave(self, cursor: "Cursor") -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Cursor:
+    stream: Stream
+    reader: Reader
+    interest: Interest
+    position: int
+    offset: int
+    """An estimate after a jump to the floor, until it reaches the end."""
+    gaps: tuple[Gap, ...] = ()
+    intake: Intake = Intake.OPEN
+    durable: bool = False
+    expires: float = 0
+    """Its next message is known to last until then."""
+
+    @property
+    def row(self) -> CursorRow:
+        return CursorRow(self.position, self.offset, self.gaps, self.intake)
+
+    @property
+    def stop(self) -> int:
+        """Where what it can read in one go ends."""
+        return min(self.stream.visible, self.gaps[0].start) if self.gaps else self.stream.visible
+
+    @property
+    def count(self) -> int:
+        """How many messages it holds, committed or not."""
+        end = self.gaps[-1].stop if self.intake else self.stream.end
+        return end - self.position - (sum(gap.stop - gap.start for gap in self.gaps) if self.gaps else 0)
+
+    @property
+    def bytes(self) -> int:
+        end = self.gaps[-1].stop_offset if self.intake else self.stream.end_offset
+        return max(0, end - self.offset - sum(gap.stop_offset - gap.start_offset for gap in self.gaps))
+
+    def ranges(self) -> Iterator[tuple[int, int]]:
+        start = self.position
+        for gap in self.gaps:
+            yield start, gap.start
+            start = gap.stop
+        if not self.intake:
+            yield start, self.stream.end
+
+    def advance(self, count: int, size: int) -> None:
+        stream = self.stream
+        self.position += count
+        self.offset = stream.end_offset if self.position == stream.end else self.offset + size
+        self.expires, stream.has_progress = 0, True
+        if self.gaps:
+            self._pass_gaps()
+            if self.intake is Intake.FULL and self._has_room_again():
+                self.open()
+        self.reader.note_change(self)
+
+    def _pass_gaps(self) -> None:
+        while len(self.gaps) > bool(self.intake) and self.position >= (gap := self.gaps[0]).start:
+            self.position, self.offset, self.gaps = gap.stop, gap.stop_offset, self.gaps[1:]
+
+    def _has_room_again(self) -> bool:
+        scale = 1 / max(ROOM_PER_GAP, 1 - (len(self.gaps) - 1) * ROOM_PER_GAP)
+        return self.stream.lane.holds(self.count * scale + 1, self.bytes * scale)
+
+    def drop_until(self, position: int, why: Drop) -> None:
+        while (count := min(position, self.gaps[0].start if self.gaps else self.stream.end) - self.position) > 0:
+            self.reader.ledger.drop(why, count)
+            self.advance(count, self.bytes * count // self.count)
+
+    def count_drops(self) -> None:
+        """Limits drop messages without a look at each cursor. This catches up with them."""
+        if self.position < self.stream.floor:
+            self.drop_until(self.stream.floor, Drop.QUEUE_FULL)
+        if self.intake is Intake.FULL and (missed := self._extend_gap()):
+            self.reader.ledger.drop(Drop.QUEUE_FULL, missed)
+            self.reader.note_change(self)
+
+    def _extend_gap(self) -> int:
+        *earlier, last = self.gaps
+        self.gaps = *earlier, structs.replace(last, stop=self.stream.end, stop_offset=self.stream.end_offset)
+        return self.stream.end - last.stop
+
+    def close(self, intake: Intake, count: int = 0, size: int = 0) -> None:
+        """Takes nothing more, but for this much of what the stream is about to be given."""
+        if self.intake:
+            self.open()
+        position, offset = self.stream.end + count, self.stream.end_offset + size
+        if not self.gaps or self.gaps[-1].stop < position:
+            self.gaps += (Gap(position, position, offset, offset),)
+        self.intake, self.stream.has_progress = intake, True
+        self.reader.note_change(self, is_urgent=True)
+
+    def open(self) -> None:
+        """Takes messages again. The store must know by the time that the first of them is acknowledged."""
+        missed = self._extend_gap()
+        self.reader.ledger.drop(Drop.QUEUE_FULL, missed if self.intake is Intake.FULL else 0)
+        self.gaps = tuple(gap for gap in self.gaps if gap.stop > gap.start)
+        self.intake, self.stream.low_water = Intake.OPEN, None
+        self._pass_gaps()
+        self.reader.note_change(self, is_urgent=True)
+
+    def take_what_fits(self, weights: list[int]) -> None:
+        """For drop_newest, as the stream is about to be given messages of these sizes."""
+        count, size, holds = self.count, self.bytes, self.stream.lane.holds
+        if holds(count + len(weights), size + sum(weights)):
+            return
+        taken = taken_bytes = 0
+        while holds(count + taken + 1, size + taken_bytes + weights[taken]):
+            taken, taken_bytes = taken + 1, taken_bytes + weights[taken]
+        self.close(Intake.FULL, taken, taken_bytes)

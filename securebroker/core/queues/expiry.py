@@ -1,0 +1,80 @@
+"""Drops expired messages from the front of each backlog, so that they take up no room while nobody reads."""
+
+import math
+from collections.abc import Callable
+
+from ...message import Envelope, sizes
+from ...store.interface import Store
+from ..journal import Journal
+from ..ledger import Drop
+from .cursor import Cursor
+from .stream import Stream
+from .streams import Streams
+
+MAX_AT_ONCE = 2000  # messages of a tail that one step looks at
+
+
+class Expiry:
+    def __init__(self, streams: Streams, journal: Journal, clock: Callable[[], float]) -> None:
+        self._streams = streams
+        self._journal = journal
+        self._clock = clock
+        self._due_at: dict[Stream, float] = {}
+        self._line: dict[Stream, None] = {}
+        """The first is being swept."""
+
+    def tick(self, stirred: list[Stream]) -> None:
+        for stream in stirred:
+            if stream.is_mortal:
+                self._review(stream)
+        now, was_idle = self._clock(), not self._line
+        self._line |= {stream: None for stream, due_at in self._due_at.items() if due_at < now}
+        if self._line and was_idle:
+            self._journal.background(self._sweep)
+
+    def _review(self, stream: Stream) -> float:
+        due_at = min((each.expires for each in stream.cursors if each.position < each.stop), default=math.inf)
+        if due_at < math.inf:
+            self._due_at[stream] = due_at
+        else:
+            self._due_at.pop(stream, None)
+        return due_at
+
+    async def _sweep(self, store: Store) -> None:
+        """One page of one stream, so that reads for subscribers get their turn."""
+        stream, now = next(iter(self._line)), self._clock()
+        for cursor in stream.cursors:
+            cursor.count_drops()
+        messages: list[Envelope] = []
+        if due := [each.position for each in stream.cursors if each.expires < now and each.position < each.stop]:
+            start = min(due)
+            messages = await self._streams.peek(stream, start, store, MAX_AT_ONCE)
+            page = _Page(start, messages, now)
+            for cursor in stream.cursors:
+                page.apply_to(cursor)
+        del self._line[stream]
+        if self._review(stream) < now and messages:
+            self._line[stream] = None
+        if self._line:
+            self._journal.background(self._sweep)
+
+
+class _Page:
+    def __init__(self, start: int, messages: list[Envelope], now: float) -> None:
+        self._start, self._messages, self._now = start, messages, now
+        self._expired: dict[tuple[int, int], tuple[int, int]] = {}
+        """For a range of the page, the count and size of the expired messages that it begins with."""
+
+    def apply_to(self, cursor: Cursor) -> None:
+        first, stop = cursor.position - self._start, min(cursor.stop - self._start, len(self._messages))
+        if not 0 <= first < stop:
+            return
+        if (first, stop) not in self._expired:
+            alive = next((n for n in range(first, stop) if not self._messages[n].expired(self._now)), stop)
+            self._expired[first, stop] = alive - first, sum(sizes(self._messages[first:alive]))
+        count, size = self._expired[first, stop]
+        if count:
+            cursor.reader.ledger.drop(Drop.EXPIRED, count)
+            cursor.advance(count, size)
+        if first + count < stop:
+            cursor.expires = self._messages[first + count].expires

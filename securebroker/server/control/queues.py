@@ -1,0 +1,155 @@
+"""Listing and purging the queues of sessions and groups, and counting a topic's subscribers."""
+
+from heapq import nsmallest
+from operator import attrgetter
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...core.delivery import Flight
+from ...core.groups import Group, Member, Task
+from ...core.hub import Hub
+from ...core.queues import Stream, Subscription
+from ...core.session import Session
+from ...errors import ConfigError
+from ...logs import log, quoted
+from ...store.interface import Store
+from ...topics import split_shared
+from .desk import Operation
+
+PAGE_QUEUES = 200
+MAX_LISTED = 100  # of one queue's subscriptions, and of its absent members; the rest are only counted
+
+Queue = Session | Group
+
+
+class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
+    group: str | None = None
+    session: str | None = None
+    identity: str | None = None
+
+    def takes(self, queue: Queue) -> bool:
+        if isinstance(queue, Group):
+            is_named = self.group in (None, queue.name, split_shared(queue.name)[0])
+            return is_named and self.session is None and self.identity is None
+        return (
+            self.group is None and self.session in (None, queue.client_id) and self.identity in (None, queue.identity)
+        )
+
+
+class Page(Selection):
+    after: Annotated[int, Meta(ge=0)] = 0
+
+
+class Question(Struct, forbid_unknown_fields=True):
+    topic: str
+
+
+class QueueOperations:
+    def __init__(self, hub: Hub, store: Store) -> None:
+        self._hub = hub
+        self._store = store
+        self.table = {
+            "queues/list": Operation(Page, self._list),
+            "queues/purge": Operation(Selection, self._purge),
+            "subscribers/count": Operation(Question, self._count, is_public=True),
+        }
+
+    def _select(self, selection: Selection) -> list[Queue]:
+        sessions = (each for each in self._hub.sessions if _subscriptions(each) or each.ledger.drops or each.queued)
+        queues: list[Queue] = [*self._hub.groups, *sessions]
+        return [queue for queue in queues if selection.takes(queue)]
+
+    async def _list(self, page: Page, _: Session) -> dict[str, Any]:
+        later = (queue for queue in self._select(page) if queue.id > page.after)
+        queues = nsmallest(PAGE_QUEUES, later, key=attrgetter("id"))
+        times: dict[tuple[Stream, int], float | None] = {}
+        rows = [_row(queue, await self._oldest(queue, times), self._hub.clock()) for queue in queues]
+        return {"queues": rows, "reached": queues[-1].id if len(queues) == PAGE_QUEUES else None}
+
+    async def _oldest(self, queue: Queue, known: dict[tuple[Stream, int], float | None]) -> float | None:
+        """When its oldest message was received."""
+        streams, times = self._hub.streams, []
+        for cursor in [cursor for subscription in _subscriptions(queue) for cursor in subscription.cursors.values()]:
+            await streams.seek_floor(cursor.stream, self._store)
+            if cursor in cursor.stream.cursors:
+                cursor.count_drops()
+            if (place := (cursor.stream, cursor.position)) not in known and cursor.position < cursor.stop:
+                known[place] = next((each.received for each in await streams.peek(*place, self._store, 1)), None)
+            times.append(known.get(place))
+        for first in _taken(queue)[:1]:
+            message = first.message or (await self._store.read_messages([first.message_id])).get(first.message_id)
+            times.append(message.received if message else None)
+        return min(filter(None, times), default=None)
+
+    async def _purge(self, selection: Selection, admin: Session) -> dict[str, Any]:
+        if selection.group is None and selection.session is None:
+            raise ConfigError("name the group or the session whose backlog to purge")
+        if not (queues := self._select(selection)):
+            raise ConfigError("there is no such queue; 'securebroker queues' lists them")
+        if len(queues) > 1:
+            advice = "give its identity too" if selection.session else "give its whole name, from $share/ on"
+            raise ConfigError(f"{len(queues)} queues have that name; {advice}")
+        count = queues[0].purge()
+        log.info("%s purged the backlog of %s: %d", quoted(admin.identity), queues[0], count)
+        return {"purged": count}
+
+    async def _count(self, question: Question, asker: Session) -> dict[str, Any]:
+        """Whoever may publish to a topic can tell this much from the acknowledgement anyway."""
+        if refusal := self._hub.dispatcher.bar_for(asker.identity, question.topic):
+            return {"allowed": False, "reason": refusal.reason, "code": refusal.code}
+        subscriptions = self._hub.dispatcher.route_for(question.topic).subscriptions()
+        is_online = {each.subscriber: each.is_reading for each in subscriptions}
+        return {"allowed": True, "subscribers": len(is_online), "online": sum(is_online.values())}
+
+
+def _subscriptions(queue: Queue) -> list[Subscription]:
+    if isinstance(queue, Group):
+        return [queue.subscription]
+    return [each for name, each in queue.subscriptions.items() if not name.startswith("$CONTROL/")]
+
+
+def _taken(queue: Queue) -> list[Task] | list[Flight]:
+    """What has left its cursors, oldest first."""
+    return list(queue.tasks) if isinstance(queue, Group) else queue.own_flights
+
+
+def _row(queue: Queue, oldest: float | None, now: float) -> dict[str, Any]:
+    subscriptions = _subscriptions(queue)
+    listed = [
+        {"filter": split_shared(each.feed.filter)[1], "where": each.feed.where or None, "waiting": each.count}
+        for each in subscriptions[:MAX_LISTED]
+    ]
+    taken = _taken(queue)
+    waiting_bytes = sum(cursor.bytes for each in subscriptions for cursor in each.cursors.values())
+    row = {
+        "durable": queue.durable,
+        "backlog": queue.queued,
+        "bytes": waiting_bytes + sum(each.size for each in taken),
+        "oldest_s": None if oldest is None else round(max(0, now - oldest), 3),
+        "drops": dict(queue.ledger.drops),
+        "subscriptions": listed,
+    }
+    if isinstance(queue, Session):
+        who = {"kind": "session", "name": queue.client_id, "identity": queue.identity}
+        return who | row | {"online": queue.outbox.outlet is not None, "unacknowledged": len(taken)}
+    roster = queue.roster
+    absent = [member for member in roster.members if member not in roster.present]
+    return {"kind": "group", "name": queue.name, **row} | {
+        "online": bool(roster.online),
+        "unacknowledged": sum(len(member.out) for member in roster.present),
+        "retrying": sum(bool(task.due) for task in queue.tasks),
+        "partitions": roster.partition_count if roster.is_sticky else None,
+        "member_count": len(roster.members),
+        "members": [_member(member, member in roster.online) for member in [*roster.present, *absent[:MAX_LISTED]]],
+    }
+
+
+def _member(member: Member, is_online: bool) -> dict[str, Any]:
+    return {
+        "client_id": member.holder.client_id,
+        "identity": member.holder.identity,
+        "online": is_online,
+        "unacknowledged": len(member.out),
+        "partitions": member.partitions or [],
+    }

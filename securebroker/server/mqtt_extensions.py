@@ -1,0 +1,76 @@
+"""Reads what a client asks for in user properties. docs/extensions.md describes them."""
+
+import re
+from typing import NamedTuple
+
+from msgspec import structs
+
+from ..constraints.where import Where
+from ..core.delivery import Refusal
+from ..logs import printable, quoted
+from ..mqtt import extensions
+from ..mqtt.packets import MAX_PACKET_ID, Ack, Disconnect, Request
+from ..mqtt.properties import NO_PROPERTIES, Properties
+from ..mqtt.reasons import describe
+from ..store.interface import SubscriptionRow
+
+MAX_REASON_CHARS = 500  # of a member's reason for a refusal; the rest is cut
+
+_OF_SUBSCRIBE = (extensions.WHERE, extensions.PREFETCH, extensions.NOTICES)
+_RECEIPT = re.compile(r"(any|all):(.{0,64})", re.DOTALL)
+_SECONDS = re.compile(r"[0-9]{1,12}(\.[0-9]{0,20})?")
+
+
+class ReceiptWish(NamedTuple):
+    needs_all: bool
+    token: bytes
+
+
+def subscription_options(request: Request, properties: Properties) -> SubscriptionRow:
+    """Raises ValueError, saying what to write."""
+    given = dict(properties.user)
+    where, prefetch = given.get(extensions.WHERE, "").strip(), given.get(extensions.PREFETCH)
+    try:
+        if where:
+            Where(where)
+    except ValueError as error:
+        raise ValueError(f"cannot filter by {quoted(where)}: {error}") from None
+    if prefetch is not None and not (re.fullmatch("[0-9]{1,5}", prefetch) and 0 < int(prefetch) <= MAX_PACKET_ID):
+        raise ValueError(f"prefetch must be a number from 1 to {MAX_PACKET_ID}, not {quoted(prefetch)}")
+    return SubscriptionRow(
+        request.qos,
+        request.no_local,
+        request.retain_as_published,
+        identifier=next(iter(properties.subscription_ids), None),
+        where=where,
+        prefetch=int(prefetch) if prefetch else None,
+        wants_notices=given.get(extensions.NOTICES) == "true",
+    )
+
+
+def understood(properties: Properties) -> Properties:
+    """For the SUBACK, so that a client can tell a broker that heeds them from one that ignores them."""
+    known = tuple((name, "ok") for name in dict(properties.user) if name in _OF_SUBSCRIBE)
+    return Properties(user=known) if known else NO_PROPERTIES
+
+
+def refusal_in(ack: Ack) -> Refusal:
+    given = dict(ack.properties.user)
+    reason = printable(ack.properties.reason_string or describe(ack.code), MAX_REASON_CHARS)
+    retry_after_s = None
+    if (asked := given.get(extensions.RETRY_AFTER)) is not None:  # a slip in the number must not cost the message
+        retry_after_s = min(float(asked), extensions.MAX_RETRY_AFTER_S) if _SECONDS.fullmatch(asked) else 0
+    return Refusal(ack.code, reason, retry_after_s, is_unread(ack))
+
+
+def is_unread(packet: Ack | Disconnect) -> bool:
+    return (extensions.UNREAD, "true") in packet.properties.user
+
+
+def take_receipt_wish(properties: Properties) -> tuple[Properties, ReceiptWish | None]:
+    """The wish is for the broker, so the properties come back without it."""
+    for pair in properties.user:
+        if pair[0] == extensions.RECEIPT and (wish := _RECEIPT.fullmatch(pair[1])):
+            rest = tuple(other for other in properties.user if other is not pair)
+            return structs.replace(properties, user=rest), ReceiptWish(wish[1] == "all", wish[2].encode())
+    return properties, None

@@ -1,0 +1,53 @@
+"""Disk space that is kept back, because emptying a store takes writes too. Every call here blocks.
+
+Part of it is merely left free. Other programs can take that, so another part is held in a file with no name, and
+given up a piece at a time when a write finds the disk full.
+"""
+
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import IO
+
+LEFT_FREE_BYTES = 64 * 2**20
+HELD_BYTES = 32 * 2**20
+MAX_SHARE = 0.15  # of a small disk, for each of the two
+PIECES = 8
+
+
+class Reserve:
+    def __init__(self, folder: Path) -> None:
+        self.is_whole = True
+        """No write has found the disk full since there last was room to spare."""
+        self._folder = folder
+        self._file: IO[bytes] | None = None
+        self._piece_bytes = 0
+        self._pieces = 0
+
+    def free_bytes(self) -> int:
+        """What the disk has beyond the reserve. It takes back what it has given up, once that is to spare."""
+        usage = shutil.disk_usage(self._folder)
+        self._piece_bytes = self._piece_bytes or int(min(HELD_BYTES, MAX_SHARE * usage.total)) // PIECES
+        owed = (PIECES - self._pieces) * self._piece_bytes
+        spare = usage.free - int(min(LEFT_FREE_BYTES, MAX_SHARE * usage.total)) - owed
+        if spare > 0 and owed:
+            self._pieces, self.is_whole = PIECES, True
+            with suppress(OSError, AttributeError):  # not every system can; then all of it is only left free
+                self._file = self._file or TemporaryFile(dir=self._folder)  # noqa: SIM115 - until `close`
+                os.posix_fallocate(self._file.fileno(), 0, PIECES * self._piece_bytes)
+        return spare
+
+    def release(self) -> bool:
+        """Gives up a piece. False if there is none."""
+        self.is_whole = False
+        if self._file is None or not self._pieces:
+            return False
+        self._pieces -= 1
+        self._file.truncate(self._pieces * self._piece_bytes)
+        return True
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

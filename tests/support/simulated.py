@@ -1,0 +1,81 @@
+"""A disk and a network for the simulations."""
+
+import asyncio
+import os
+import sqlite3
+from importlib.resources import files
+from types import SimpleNamespace
+
+from securebroker.config.settings import Limits
+from securebroker.logs import ThrottledLog
+from securebroker.mqtt import packets as mqtt
+from securebroker.mqtt.decode import Decoder
+from securebroker.server.gate import Credentials
+from securebroker.server.mqtt_adapter import MqttAdapter
+from securebroker.store import tables
+from securebroker.store.interface import Space
+
+SEEDS = range(int(os.environ.get("SEEDS", 20)))
+
+
+class SlowStore:
+    """The real SQL, on a database that outlives a crash, taking its time before and after each operation."""
+
+    def __init__(self, rng):
+        self.rng = rng
+        self.db = sqlite3.connect(":memory:", isolation_level=None)
+        self.db.executescript(files("securebroker.store").joinpath("schema.sql").read_text())
+        self.turn = asyncio.Lock()
+
+    async def _run(self, work, *arguments):
+        async with self.turn:
+            await self._dawdle()
+            result = work(self.db, *arguments)
+            await self._dawdle()
+        return result
+
+    async def _dawdle(self):
+        for _ in range(self.rng.randrange(4)):
+            await asyncio.sleep(0)
+
+    async def commit(self, changes):
+        await self._run(tables.write, changes)
+
+    async def read_page(self, *arguments):
+        return await self._run(tables.read_page, *arguments)
+
+    async def read_messages(self, ids):
+        return await self._run(tables.read_messages, ids)
+
+    async def find_offset(self, *arguments):
+        return await self._run(tables.find_offset, *arguments)
+
+    async def measure(self):
+        return Space(0, 2**60)
+
+
+class Link:
+    """Stands in for a channel. What is on it when it is cut is lost."""
+
+    held_until = 0
+
+    def __init__(self, hub, identity="me"):
+        self.visitor = SimpleNamespace(peer="memory", credentials=Credentials(identity), needs_login=False)
+        self.up, self.down, self.decoder = bytearray(), bytearray(), Decoder(mqtt.V5)
+        self.congested = self.closed = False
+        self.adapter = MqttAdapter(self, hub, Limits(), ThrottledLog("faults"), lambda _: False)
+
+    def write(self, data):
+        self.down += data
+        self.congested = len(self.down) > 300
+
+    def unread_bytes(self):
+        return len(self.down)
+
+    def close(self):
+        self.closed = True
+
+    def pause_reading(self):
+        pass
+
+    resume_reading = note_admission = catch_up = pause_reading
