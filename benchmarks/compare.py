@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import delivery
 import harness
 import memory
 import rules
@@ -37,6 +38,7 @@ CASES = {
     "lone": Case("QoS 1, one publisher, window 1", f"--count 10000 {DURABLE} --window 1"),
     "backlog": Case("Backlog of 1,000,000", "--count 1000000 --mode offline --pubs 10"),
 }
+AGAINST_ITSELF = {"rules": rules.measure, "delivery": delivery.measure}
 
 
 def verdict(target, met):
@@ -81,15 +83,15 @@ def report(folder, options):
         yield "\n| securebroker alone, one run | Peak RSS in MiB | Target | |\n|---|--:|---|---|"
         for title, mib, remark in memory.measure(folder):
             yield f"| {title} | {mib:.0f} | {memory_verdict(mib)} | {remark} |"
-    if "rules" in options.cases:
+    for measure in (AGAINST_ITSELF[name] for name in options.cases if name in AGAINST_ITSELF):
         yield "\n| securebroker against itself | Result | Target |\n|---|--:|---|"
-        for title, result, target, met in rules.measure(folder, options.runs):
+        for title, result, target, met in measure(folder, options.runs):
             yield f"| {title} | {result} | {verdict(target, met) if target else ''} |"
 
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
-    names = [*CASES, "memory", "rules"]
+    names = [*CASES, "memory", *AGAINST_ITSELF]
     parser.add_argument("cases", nargs="*", metavar="CASE", default=names, help=f"any of {', '.join(names)} (all)")
     parser.add_argument("--runs", type=int, default=5, help="runs to take the median of (5)")
     parser.add_argument("--mqtt", choices=["4", "5"], default="4", help="protocol level: 4 is 3.1.1 (4)")

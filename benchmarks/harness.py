@@ -40,13 +40,14 @@ class Running:
     def __init__(self, folder, port, process, start_s):
         self.folder, self.port, self.process, self.start_s = folder, port, process, start_s
 
-    def load(self, arguments):
+    def load(self, arguments, *, keeps_order=True):
         """The load generator's report. Anything lost, repeated or out of order ends the benchmark."""
         tls = "--cafile certs/ca.pem --cert certs/client.pem --key certs/client.key"
         command = [self.folder / "mqttload", *f"--port {self.port} {tls} --timeout 300 {arguments}".split()]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
         report = {} if done.returncode else json.loads(done.stdout)
-        if not report or any(report.get(fault) for fault in ("duplicated", "out_of_order", "foreign")):
+        faults = ["duplicated", "foreign"] + ["out_of_order"] * keeps_order  # a group keeps only each key's
+        if not report or any(report.get(fault) for fault in faults):
             sys.exit(f"error: mqttload {arguments}: {done.stdout}{done.stderr}")
         return report
 

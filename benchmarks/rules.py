@@ -46,7 +46,7 @@ def many_blocks(folder, runs):
             return broker.load(f"{QOS0} --topics 9")["per_s"]
 
     share = statistics.median(rate(many) / rate(few) for _ in range(3 * runs))
-    yield _share("Rate with 10,000 blocks, against 10", share, MIN_SHARE_WITH_MANY_BLOCKS)
+    yield share_row("Rate with 10,000 blocks, against 10", share, MIN_SHARE_WITH_MANY_BLOCKS)
 
 
 @contextmanager
@@ -97,7 +97,7 @@ def floods(folder, runs):
                 alone = broker.load(load)["per_s"]
                 with flooding(broker, *flood):
                     shares.append(broker.load(load)["per_s"] / alone)
-        yield _share(f"Rate of good messages: {title}", statistics.median(shares), MIN_SHARE_IN_A_FLOOD)
+        yield share_row(f"Rate of good messages: {title}", statistics.median(shares), MIN_SHARE_IN_A_FLOOD)
 
 
 def mixed(folder, runs):
@@ -116,7 +116,7 @@ def mixed(folder, runs):
             yield f"Rate of good messages: {title}, on one connection", f"{share:.0%}", None, True
 
 
-def _share(title, share, least):
+def share_row(title, share, least):
     return title, f"{share:.0%}", f"at least {least:.0%}", share >= least
 
 
