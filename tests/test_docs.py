@@ -13,7 +13,10 @@ from support.rules import judge
 
 from securebroker.cli import main
 from securebroker.config.switches import SWITCHES
+from securebroker.constraints import parse_constraints
+from securebroker.constraints.policy import POLICIES
 from securebroker.constraints.validators import RULE_NAMES
+from securebroker.constraints.where import Where
 from securebroker.security.access import Access
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -36,11 +39,24 @@ def test_readme_program_gets_its_own_reading(site, tmp_path):
     assert run("-c", program, command=[sys.executable], cwd=tmp_path).stdout == "sensors/7/temp 22\n"
 
 
-def test_sdk_example_prints_what_its_comments_say(tmp_path):
-    program = example("docs/clients.md", "python")
-    assert run("-c", program, command=[sys.executable], cwd=tmp_path).stdout.splitlines() == re.findall(
-        "# (.*)", program
-    )
+@pytest.mark.parametrize("page", ["docs/clients.md", "docs/groups.md"])
+def test_sdk_examples_print_what_their_comments_say(tmp_path, page):
+    programs = [text for language, _, text in fences(page) if language == "python"]
+    printed = [run("-c", program, command=[sys.executable], cwd=tmp_path).stdout for program in programs]
+    assert "".join(printed).splitlines() == re.findall(r"(?<!\S)# (.*)", "".join(programs))
+
+
+def test_examples_of_policies_and_content_filters_load():
+    for page in ("docs/policies.md", "docs/groups.md"):
+        assert parse_constraints(example(page, "ini"), page, Path()).warnings == []
+    reading = {"temp": 31, "unit": "C", "level": "fatal", "items": [{"price": 100}]}
+    assert [Where(line).takes(reading) for line in example("docs/extensions.md", "text").splitlines()] == [True] * 3
+
+
+def test_order_workers_keep_each_customer_in_sequence(tmp_path):
+    done = run(ROOT / "examples/orders/run.py", "--each", 100, command=[sys.executable], cwd=tmp_path)
+    assert "2000 orders billed: 0 missing, 0 out of sequence" in done.stdout
+    assert re.search("leaves|is killed", done.stdout)
 
 
 def fences(page):
@@ -117,7 +133,9 @@ def test_recipe_for_java_key_stores_works(launch, cli):
 
 def test_every_switch_and_rule_is_described():
     text = "".join(page.read_text() for page in PAGES)
-    names = [f"`{name}`" for switch in SWITCHES for name in switch.names] + [f"`{name}=" for name in RULE_NAMES]
+    names = [f"`{name}`" for switch in SWITCHES for name in switch.names] + [
+        f"`{name}=" for name in (*RULE_NAMES, *POLICIES)
+    ]
     assert [name for name in names if name not in text] == []
 
 

@@ -12,6 +12,7 @@ from ..logs import ThrottledLog, quoted
 from ..message import Envelope
 from ..mqtt.properties import decode_forwarded, encode_forwarded, encode_property
 from ..mqtt.reasons import Reason
+from ..topics import split_shared
 from .disk import Disk
 from .queues import Feed, Feeds, Stream
 from .routes import Route
@@ -66,7 +67,7 @@ class Regulator:
                 (c for c in stream.cursors if not c.intake), key=attrgetter("count" if is_by_count else "bytes")
             )
             outcome = "slowed" if lane.overflow is Overflow.BLOCK else "refused"
-            where = fullest.reader, quoted(stream.filter), limit, outcome
+            where = fullest.reader, quoted(split_shared(stream.filter)[1]), limit, outcome
             self.reports.warning("the queue of %s for %s is full (%s), so its publishers are %s", *where)
         if lane.overflow is Overflow.BLOCK and may_wait:
             stream.is_awaited = True

@@ -87,7 +87,8 @@ def compare(old: Constraints, new: Constraints) -> Iterator[Change]:
         overlaps = filter(None, starmap(intersection, combinations(parts[:MAX_COMBINED_FILTERS], 2)))
         for region in dict.fromkeys([topic_filter, *parts, *overlaps]):
             before, after = _Side.of(old, region, topic_filter, gone), _Side.of(new, region, topic_filter, come)
-            for change in dict.fromkeys([*_rule_changes(before, after), *_also_changes(before, after)]):
+            policies = _policy_changes(old, new, region, topic_filter)
+            for change in dict.fromkeys([*_rule_changes(before, after), *_also_changes(before, after), *policies]):
                 if change not in said:
                     yield Change(region, *change)
                 if region == topic_filter:
@@ -128,6 +129,20 @@ def _also_changes(old: _Side, new: _Side) -> Iterator[tuple[Effect, str]]:
     """The rules are compared as if nothing were let by, so the few payloads that are have to be tried."""
     yield from (("tightens", f"{excerpt(payload)} no longer passes") for payload in old.lets_by_unlike(new))
     yield from (("loosens", f"{excerpt(payload)} now passes") for payload in new.lets_by_unlike(old))
+
+
+def _policy_changes(old: Constraints, new: Constraints, region: str, topic_filter: str) -> Iterator[tuple[Effect, str]]:
+    before, after = old.policy_lines_for(region), new.policy_lines_for(region)
+    for name in before | after:
+        was, now = before.get(name), after.get(name)
+        if topic_filter not in (was and was.filter, now and now.filter):
+            continue
+        if was and now and was.value != now.value:
+            yield "changes", f"{was.text} becomes {now.text}"
+        elif was and not now:
+            yield "changes", f"{was.text} no longer applies"
+        elif now and not was:
+            yield "changes", f"{now.text} now applies"
 
 
 def _succession(old: Rule, new: Rule) -> str:

@@ -31,6 +31,8 @@ class Explanation(Struct):
     reason: str | None
     """What the broker would say or, if it accepts the message, record."""
     blocks: list[BlockFindings]
+    policies: list[str]
+    """The lines that decide for its topic."""
 
     def lines(self) -> Iterator[str]:
         for block in self.blocks:
@@ -39,6 +41,7 @@ class Explanation(Struct):
             )
             for found in block.rules:
                 yield f"  {found.outcome:<8}{found.rule}" + (f", {found.detail}" if found.detail else "")
+        yield from (f"policy: {policy}" for policy in self.policies)
         if not self.accepted:
             yield f"refused: {self.reason}"
         elif self.reason:
@@ -49,7 +52,7 @@ class Explanation(Struct):
 
 def explain(constraints: Constraints, message: Envelope) -> Explanation:
     if bar := barred(message.topic):
-        return Explanation(False, bar.reason, [])
+        return Explanation(False, bar.reason, [], [])
     # Unlike the broker, this goes on past a refusal; but a check may count on what the rules before it demand.
     findings: dict[int, Finding] = {}
     first = None
@@ -63,7 +66,9 @@ def explain(constraints: Constraints, message: Envelope) -> Explanation:
         else:
             findings[id(rule)] = Finding(rule.line, rule.text, "ok", _remark(rule, message))
     blocks = [_block(block, message, findings) for block in constraints.blocks_for(message.topic)]
-    return Explanation(first is None or first.rule.only_warns, first.reason if first else None, blocks)
+    lines = sorted(constraints.policy_lines_for(message.topic).values(), key=lambda policy: policy.line)
+    policies = [f"{policy.text} (line {policy.line})" for policy in lines]
+    return Explanation(first is None or first.rule.only_warns, first.reason if first else None, blocks, policies)
 
 
 def _remark(rule: Rule, message: Envelope) -> str:
