@@ -96,6 +96,53 @@ def connect(dial):
 
 
 @pytest.fixture
+def leave(connect):
+    """Makes a durable session with these filters, and disconnects it."""
+
+    def leave(broker, name="away", *filters, **options):
+        client = connect(broker, name, durable=True)
+        for topic_filter in filters or ["t"]:
+            assert client.subscribe(topic_filter, **options).codes[0] < 0x80
+        client.disconnect()
+
+    return leave
+
+
+@pytest.fixture
+def client(cleanup):
+    """Connects the SDK to a broker."""
+    return lambda server, **options: cleanup.enter_context(Client(server.url, **options))
+
+
+@pytest.fixture
+def reloadable(tmp_path, cleanup, admin_of):
+    """Starts an embedded broker whose `reload(text)` puts other constraints in force."""
+
+    def reloadable(constraints):
+        def reload(text):
+            (tmp_path / "constraints.ini").write_text(text)
+            assert all(part["loaded"] for part in admin_of(broker).ask("reload")["parts"])
+
+        (tmp_path / "constraints.ini").write_text(constraints)
+        broker = cleanup.enter_context(Broker("TCPListener -p 0"))
+        broker.reload = reload
+        return broker
+
+    return reloadable
+
+
+@pytest.fixture
+def queue_of():
+    """The row of `securebroker queues` for a session or a group."""
+
+    def queue_of(broker, name="away"):
+        with Client(broker.url) as client:
+            return next((row for row in Administrator(client).queues() if row["name"] == name), None)
+
+    return queue_of
+
+
+@pytest.fixture
 def launch(tmp_path, cleanup):
     """Starts a broker process in the test's folder; by default on a free plain port, with no rules."""
 

@@ -2,10 +2,9 @@
 
 import gc
 import re
-import sqlite3
-from contextlib import closing
 
 import pytest
+from support.queues import stored_bytes
 from support.waiting import PATIENCE_S, wait_until
 
 from securebroker.message import Envelope
@@ -20,22 +19,6 @@ def messages_in_memory():
     """Envelopes are not tracked by the collector, but the lists and dicts that hold them are."""
     holders = [found for found in gc.get_objects() if type(found) in (list, dict)]
     return len({id(item) for item in gc.get_referents(*holders) if type(item) is Envelope})
-
-
-@pytest.fixture
-def leave(connect):
-    def leave(broker, name="away", *filters):
-        client = connect(broker, name, durable=True)
-        for topic_filter in filters or ["t"]:
-            client.subscribe(topic_filter)
-        client.disconnect()
-
-    return leave
-
-
-def stored_bytes():
-    with closing(sqlite3.connect("data/broker.db")) as db:
-        return db.execute("SELECT total(length(messages)) FROM chunk").fetchone()[0]
 
 
 def test_backlog_stays_on_disk_through_filling_restart_and_draining(broker, connect, leave):

@@ -26,11 +26,6 @@ def server(request, tmp_path, cleanup):
     return cleanup.enter_context(Broker() if request.param == "securebroker" else Mosquitto(tmp_path))
 
 
-@pytest.fixture
-def client(cleanup):
-    return lambda broker, **options: cleanup.enter_context(Client(broker.url, **options))
-
-
 def texts(subscription, count):
     return [next(subscription).text for _ in range(count)]
 

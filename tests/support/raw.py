@@ -66,8 +66,8 @@ class Raw:
     def next_id(self):
         return next(self._ids) % 65535 + 1
 
-    def subscribe(self, topic_filter, qos=1, identifier=None, **options):
-        properties = props(subscription_ids=(identifier,)) if identifier else NO_PROPERTIES
+    def subscribe(self, topic_filter, qos=1, identifier=None, user=None, **options):
+        properties = props(subscription_ids=(identifier,) if identifier else (), user=tuple((user or {}).items()))
         self.send(mqtt.Subscribe(self.next_id(), [mqtt.Request(topic_filter, qos, **options)], properties))
         return self.expect(mqtt.SubAck)
 

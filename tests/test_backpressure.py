@@ -1,0 +1,170 @@
+"""Publishers that are slowed, and a store that is full."""
+
+import shutil
+import sqlite3
+from pathlib import Path
+
+import pytest
+from support.queues import codes, numbers, pipeline, rules
+from support.waiting import PATIENCE_S, wait_until
+
+from securebroker import StoreError
+from securebroker.mqtt import packets as mqtt
+from securebroker.store import reserve, sqlite
+
+
+def test_rate_is_for_an_identity_and_slows_the_excess(clock, start, connect):
+    broker = start(rules("t/#", rate="10/s"))
+    first, second = connect(broker), connect(broker)
+    pipeline(first, numbers(15), "t/a")
+    assert codes(first, 10) == [0x10] * 10
+    pipeline(second, numbers(1), "t/b")
+    for client in (first, second):
+        client.assert_quiet()
+    assert connect(broker).publish("other").code == 0x10
+    clock.advance(0.3)
+    assert codes(first, 3) == [0x10] * 3
+    first.assert_quiet()
+    clock.advance(0.35)
+    assert codes(first, 2) + codes(second, 1) == [0x10] * 3
+
+
+def test_later_messages_wait_behind_a_held_one_on_any_topic_and_qos(clock, start, connect):
+    broker = start(rules("slow", rate="1/s") + rules("checked", type="int"))
+    (subscriber := connect(broker)).subscribe("#", 1)
+    publisher = connect(broker)
+    pipeline(publisher, [b"1", b"2"], "slow")
+    pipeline(publisher, [b"bad", b"3"], "checked")
+    pipeline(publisher, [b"4"], "other", qos=2)
+    assert (codes(publisher, 1), subscriber.payloads(1)) == ([0], [b"1"])
+    subscriber.assert_quiet()
+    clock.advance(1)
+    assert codes(publisher, 3) + [publisher.expect(mqtt.PubRec).code] == [0, 0x99, 0, 0]
+    assert subscriber.payloads(3) == [b"2", b"3", b"4"]
+
+
+def test_qos_0_that_is_held_outlasts_its_publisher_and_is_not_overtaken(clock, start, connect):
+    broker = start(rules(rate="5/s"))
+    (subscriber := connect(broker)).subscribe("t", 0)
+    for batch in (numbers(8), numbers(8, 10)):
+        pipeline(publisher := connect(broker, "same"), batch, qos=0)
+        publisher.disconnect()
+    assert subscriber.payloads(5) == numbers(5)
+    clock.advance(1)
+    assert subscriber.payloads(5) == numbers(5, 10)
+
+
+@pytest.mark.parametrize(("quotas", "reason"), [({}, "the broker stopped"), ({"max_orphan_bytes": 1}, "too many")])
+def test_qos_0_that_can_wait_no_longer_is_a_dead_letter(clock, start, connect, admin_of, quotas, reason):
+    broker = start(rules(rate="1/s"), **quotas)
+    pipeline(publisher := connect(broker), [b"first", b"second"], qos=0)
+    publisher.disconnect()
+    broker.stop()
+    broker.start()
+    [letter] = admin_of(broker).ask("dead-letters/list")["letters"]
+    assert letter["payload"] == "second" and reason in letter["reason"]
+
+
+def test_held_message_is_warned_of_once(clock, start, connect, admin_of):
+    broker = start(rules(rate="1/s", type="bool", mode="warn"))
+    pipeline(publisher := connect(broker), numbers(2))
+    codes(publisher, 1)
+    clock.advance(1)
+    codes(publisher, 1)
+    assert len(admin_of(broker).ask("dead-letters/list")["letters"]) == 2
+
+
+def test_client_that_blocks_on_its_own_queue_does_not_deadlock(start, connect):
+    client = connect(start(rules(overflow="block", max_queued=2)), receive_maximum=1)
+    client.subscribe("t")
+    pipeline(client, numbers(200))
+    received = []
+    while len(received) < 200:
+        if type(packet := client.read()) is mqtt.Publish:
+            received.append(packet.payload)
+            client.send(mqtt.PubAck(packet.packet_id))
+    assert received == numbers(200)
+
+
+def test_publisher_is_not_read_beyond_what_may_be_held(start, connect, leave):
+    leave(broker := start(rules(overflow="block", max_queued=1), max_held_bytes=10_000))
+    publisher = connect(broker)
+    publisher.sock.settimeout(0.5)
+    with pytest.raises(TimeoutError):
+        for sent in range(1000):
+            publisher.send(mqtt.Publish("t", bytes(100_000), 1, False, sent + 1))
+    publisher.sock.settimeout(PATIENCE_S)
+    assert len(connect(broker, "away", durable=True).payloads(sent)) == sent
+
+
+def fill(publisher):
+    """The payloads that are accepted before the first refusal, and that refusal."""
+    accepted = []
+    while (answer := publisher.publish("t", payload := b"%20000d" % len(accepted))).code == 0:
+        accepted.append(payload)
+    assert answer.code == 0x97
+    return accepted, answer.properties.reason_string
+
+
+def test_max_disk_refuses_while_draining_works_and_space_is_used_again(start, connect, leave, caplog):
+    broker = start(switches="--max-disk 1MiB")
+    leave(broker)
+    publisher, live = connect(broker), connect(broker)
+    live.subscribe("live")
+    for _ in range(3):
+        accepted, reason = fill(publisher)
+        assert 30 < len(accepted) < 60 and "--max-disk" in reason
+        wait_until(lambda: "are refused until there is room" in caplog.text)
+        assert publisher.publish("retained", retain=True).code == 0x97
+        assert (publisher.publish("live").code, live.payloads(1)) == (0, [b"x"])
+        subscriber = connect(broker, "away", durable=True)
+        assert subscriber.payloads(len(accepted)) == accepted
+        subscriber.disconnect()
+        wait_until(lambda: publisher.publish("retained", retain=True).code == 0x10)
+        caplog.clear()
+    broker.stop()
+    assert Path("data/broker.db").stat().st_size < 1.25 * 2**20
+
+
+@pytest.fixture
+def free_space(monkeypatch):
+    """What the disk is said to have free."""
+    real, free = shutil.disk_usage, [2**40]
+    monkeypatch.setattr(reserve.shutil, "disk_usage", lambda path: real(path)._replace(total=2**41, free=free[0]))
+    return free
+
+
+def test_disk_that_others_fill_refuses_until_they_free_it(free_space, start, connect, leave):
+    leave(broker := start())
+    (publisher := connect(broker)).publish("t", b"kept")
+    free_space[0] = 0
+    wait_until(lambda: publisher.publish("retained", retain=True).code == 0x97)
+    assert publisher.publish("t").properties.reason_string == "the broker's disk is full"
+    assert connect(broker, "away", durable=True).payloads(1) == [b"kept"]
+    free_space[0] = 2**40
+    wait_until(lambda: publisher.publish("t").code == 0)
+
+
+@pytest.mark.parametrize("failures", [2, reserve.PIECES + 1])
+def test_write_that_finds_the_disk_full_takes_from_the_reserve(start, connect, leave, monkeypatch, failures):
+    leave(broker := start())
+    publisher, commit, left = connect(broker), sqlite._transaction, [failures]
+
+    def cramped(db, changes):
+        """SQLite's own limit on pages fails in the same way as a full disk."""
+        db.execute(f"PRAGMA max_page_count = {1 if left[0] and changes.chunks else 10**6}")
+        try:
+            commit(db, changes)
+        except sqlite3.OperationalError:
+            left[0] -= 1
+            raise
+
+    monkeypatch.setattr(sqlite, "_transaction", cramped)
+    publisher.send(mqtt.Publish("t", bytes(100_000), 1, False, 1))
+    if failures > reserve.PIECES:
+        assert publisher.read() is None
+        with pytest.raises(StoreError, match="the disk is full"):
+            broker.stop()
+    else:
+        assert (publisher.read(), left) == (mqtt.PubAck(1), [0])
+        assert connect(broker, "away", durable=True).payloads(1) == [bytes(100_000)]

@@ -1,0 +1,435 @@
+"""Groups, with plain MQTT clients as members."""
+
+import json
+import queue
+import threading
+import zlib
+from collections import Counter, defaultdict
+
+import paho.mqtt.client as paho
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
+from support.queues import numbers, pipeline, rules
+from support.raw import props
+from support.waiting import PATIENCE_S, wait_until
+
+from securebroker import Broker, TCPListener
+from securebroker.core.groups.partitions import spread
+from securebroker.mqtt import packets as mqtt
+
+GROUP = "$share/g/t/#"
+
+
+@pytest.fixture
+def join(connect):
+    def join(broker, name="", group=GROUP, user=None, **options):
+        member = connect(broker, name, **options)
+        assert member.subscribe(group, user=user).codes == [1]
+        return member
+
+    return join
+
+
+@pytest.fixture
+def join_paho(cleanup):
+    """Members that acknowledge by hand, and put what they get into a queue."""
+
+    def join(broker, name, inbox, version=paho.MQTTv5):
+        options, properties, subscribed = {}, Properties(PacketTypes.CONNECT), threading.Event()
+        properties.SessionExpiryInterval = 3600
+        if version == paho.MQTTv5:
+            member = paho.Client(paho.CallbackAPIVersion.VERSION2, name, protocol=version, manual_ack=True)
+            options = {"properties": properties, "clean_start": False}
+        else:
+            member = paho.Client(paho.CallbackAPIVersion.VERSION2, name, False, protocol=version, manual_ack=True)
+        member.on_message = lambda client, _, message: inbox.put((client, message))
+        member.on_subscribe = lambda *_: subscribed.set()
+        member.connect("127.0.0.1", broker.port, **options)
+        member.loop_start()
+        cleanup.callback(member.loop_stop)
+        cleanup.callback(member.disconnect)
+        member.subscribe(GROUP, 1)
+        assert subscribed.wait(PATIENCE_S)
+        return member
+
+    return join
+
+
+def held(member, count):
+    return [member.expect(mqtt.Publish) for _ in range(count)]
+
+
+def payloads(packets):
+    return [packet.payload for packet in packets]
+
+
+def refuse(member, packet, code=0x83, reason=None, **user):
+    user = tuple((name.replace("_", "-"), value) for name, value in user.items())
+    member.send(mqtt.PubAck(packet.packet_id, code, props(reason_string=reason, user=user)))
+
+
+def topic_in(partition, count):
+    return next(f"t/{n}" for n in range(1000) if zlib.crc32(b"t/%d" % n) % count == partition)
+
+
+def test_members_online_get_all_that_a_durable_one_would_have_stranded(broker, connect, join_paho, queue_of):
+    inbox, shares = queue.Queue(), Counter()
+    versions = paho.MQTTv5, paho.MQTTv311, paho.MQTTv5
+    *staying, leaving = (join_paho(broker, f"m{n}", inbox, version) for n, version in enumerate(versions))
+    leaving.disconnect()
+    wait_until(lambda: [member["online"] for member in queue_of(broker, GROUP)["members"]] == [True, True, False])
+    connect(broker).publish_many("t/x", numbers(300))
+    got = []
+    for member, message in (inbox.get(timeout=PATIENCE_S) for _ in range(300)):
+        member.ack(message.mid, 1)
+        got.append(message.payload)
+        shares[member] += 1
+    assert (sorted(got), set(shares)) == (numbers(300), set(staying))
+
+
+def test_keys_keep_their_order_while_members_go_from_2_to_4_to_1(start, connect, join_paho, queue_of):
+    broker = start(rules("t/#", key="level:2", groups="g"))
+    inbox, holder, done = queue.Queue(), {}, defaultdict(list)
+    members = [join_paho(broker, f"m{n}", inbox, (paho.MQTTv5, paho.MQTTv311)[n]) for n in range(2)]
+    connect(broker).publish_many(lambda n: f"t/key{n % 50}", [b"%d" % (n // 50) for n in range(10_000)])
+    unanswered, gone = [], set()
+
+    def owners():
+        return {n: member["client_id"] for member in queue_of(broker, GROUP)["members"] for n in member["partitions"]}
+
+    def work(count):
+        """Reads all that has come before it answers one, so that members are seen holding keys side by side."""
+        while sum(map(len, done.values())) < count:
+            while not (unanswered and inbox.empty()):
+                member, message = inbox.get(timeout=PATIENCE_S)
+                if member not in gone:
+                    assert holder.setdefault(message.topic, [member, 0])[0] is member
+                    holder[message.topic][1] += 1
+                    unanswered.append((member, message))
+            member, message = unanswered.pop(0)
+            if int(message.payload) >= len(done[message.topic]):  # acknowledgements can be lost with a member
+                done[message.topic].append(int(message.payload))
+            holder[message.topic][1] -= 1
+            if not holder[message.topic][1]:
+                del holder[message.topic]
+            member.ack(message.mid, 1)
+
+    for n in (2, 3):
+        work(n * 1000)
+        before = owners()
+        members.append(join_paho(broker, f"m{n}", inbox))
+        moved = Counter(owner for partition, owner in owners().items() if before[partition] != owner)
+        assert moved == {f"m{n}": 256 // (n + 1)}
+    for n in (5, 6, 7):
+        work(n * 1000)
+        gone.add(leaving := members.pop(0))
+        unanswered[:] = [each for each in unanswered if each[0] is not leaving]
+        holder = {topic: each for topic, each in holder.items() if each[0] is not leaving}
+        leaving.disconnect()
+    work(10_000)
+    assert done == {f"t/key{n}": list(range(200)) for n in range(50)}
+
+
+def test_message_that_a_member_always_fails_on_is_a_dead_letter_for_its_group_alone(
+    start, connect, join, join_paho, admin_of, queue_of
+):
+    broker = start(rules("t/#", key="topic", groups="g", max_deliveries=3), "--max-dead-letters 2")
+    bystander, other_group, publisher = connect(broker), join(broker, group="$share/other/t/#"), connect(broker)
+    bystander.subscribe("t/#")
+    publisher.publish_many("t/key", sent := [b"before", b"poison", b"after", b"last"])
+    assert bystander.payloads(4) == other_group.payloads(4) == sent
+    seen, inbox = [], None
+    while b"last" not in seen:
+        member = join_paho(broker, "worker", inbox := queue.Queue())
+        while b"last" not in seen and (message := inbox.get(timeout=PATIENCE_S)[1]):
+            seen.append(message.payload)
+            if message.payload == b"poison":
+                member.disconnect()
+                wait_until(lambda: not queue_of(broker, GROUP)["online"])
+                break
+            member.ack(message.mid, 1)
+    assert seen == [b"before", b"poison", b"poison", b"poison", b"after", b"last"]
+    for _ in range(10):
+        assert publisher.publish("$SYS/x").code == 0x87
+    admin = admin_of(broker)
+    [letter] = admin.ask("dead-letters/list", group="g")["letters"]
+    assert (letter["kind"], letter["payload"], letter["group"], letter["deliveries"]) == ("failed", "poison", GROUP, 3)
+    assert letter["reason"] == "max_deliveries=3 reached; 'worker' ('anonymous') went without answering"
+    assert admin.ask("dead-letters/replay", group="g")["replayed"] == 1
+    assert inbox.get(timeout=PATIENCE_S)[1].payload == b"poison"
+    bystander.assert_quiet()
+    other_group.assert_quiet()
+
+
+def test_innocent_message_outlives_a_neighbour_that_kills_its_member(start, connect, join, admin_of):
+    broker = start(rules("t/#", groups="g", max_deliveries=2))
+    connect(broker).publish_many("t/x", [b"slow", b"poison"])
+    member = join(broker)
+    assert payloads(held(member, 2)) == [b"slow", b"poison"]
+    member.vanish()
+    [slow] = held(member := join(broker), 1)
+    member.assert_quiet()
+    member.send(mqtt.PubAck(slow.packet_id))
+    for _ in range(2):
+        assert payloads(held(member, 1)) == [b"poison"]
+        member.vanish()
+        member = join(broker)
+    assert [letter["payload"] for letter in admin_of(broker).ask("dead-letters/list")["letters"]] == ["poison"]
+
+
+def test_faster_member_gets_more(broker, connect, join):
+    slow, fast = join(broker, receive_maximum=2), join(broker, receive_maximum=2)
+    connect(broker).publish_many("t/x", numbers(100))
+    assert sorted(payloads(held(slow, 2)) + fast.payloads(98)) == numbers(100)
+
+
+def test_idle_members_take_turns(broker, connect, join):
+    members, publisher = [join(broker) for _ in range(3)], connect(broker)
+    for payload in numbers(6):
+        publisher.publish("t/x", payload)
+    assert sorted(payload for member in members for payload in member.payloads(2)) == numbers(6)
+
+
+def test_only_the_key_in_hand_waits_for_its_move(start, connect, join):
+    broker = start(rules(key="topic", partitions=2))
+    old, publisher, moving = join(broker), connect(broker), topic_in(1, 2)
+    idle = next(f"t/other{n}" for n in range(100) if zlib.crc32(b"t/other%d" % n) % 2 == 1)
+    publisher.publish(moving, b"1")
+    [first] = held(old, 1)
+    new = join(broker)
+    publisher.publish(moving, b"2")
+    publisher.publish(idle, b"idle")
+    assert new.payloads(1) == [b"idle"]
+    for member in (old, new):
+        member.assert_quiet()
+    old.send(mqtt.PubAck(first.packet_id))
+    assert new.payloads(1) == [b"2"]
+
+
+def test_slow_member_holds_up_others_only_beyond_the_read_ahead(start, connect, join, queue_of):
+    broker = start(rules(key="topic", partitions=2), max_read_ahead=50)
+    slow, fast, publisher = join(broker, receive_maximum=1), join(broker), connect(broker)
+    publisher.publish_many(topic_in(0, 2), numbers(40))
+    publisher.publish(topic_in(1, 2), b"past")
+    assert fast.payloads(1) == [b"past"]
+    publisher.publish_many(topic_in(0, 2), numbers(40, 80))
+    publisher.publish(topic_in(1, 2), b"behind")
+    fast.assert_quiet()
+    assert queue_of(broker, GROUP)["subscriptions"][0]["waiting"] == 30
+    assert (slow.payloads(80), fast.payloads(1)) == (numbers(80), [b"behind"])
+
+
+def test_silent_member_is_disconnected_and_a_slow_one_is_not(clock, start, connect, join):
+    broker = start(rules(ack_timeout="30s"))
+    silent = join(broker)
+    connect(broker).publish_many("t/x", numbers(3))
+    slow, first = join(broker), held(silent, 3)[0]
+    clock.advance(20)
+    silent.send(mqtt.PubAck(first.packet_id))
+    clock.advance(20)
+    silent.assert_quiet()
+    stop = threading.Event()
+
+    def keep_time():
+        while not stop.wait(0.05):
+            clock.advance(5)
+
+    threading.Thread(target=keep_time).start()
+    try:
+        goodbye = silent.expect(mqtt.Disconnect)
+    finally:
+        stop.set()
+    assert goodbye.code == 0x98 and "ack_timeout" in goodbye.properties.reason_string
+    assert slow.payloads(2) == numbers(1, 3)
+
+
+def test_retry_waits_with_its_key_through_a_restart_and_others_go_on(clock, start, connect, join, queue_of):
+    broker = start(rules("t/#", key="topic", groups="g"))
+    member, publisher = join(broker, receive_maximum=1), connect(broker)
+    for topic, payload in (("t/a", b"a1"), ("t/a", b"a2"), ("t/b", b"b1")):
+        publisher.publish(topic, payload)
+    refuse(member, *held(member, 1), retry_after="100")
+    assert member.payloads(1) == [b"b1"]
+    member.assert_quiet()
+    broker.stop()
+    broker.start()
+    member = connect(broker)
+    member.send(mqtt.Subscribe(1, [mqtt.Request(GROUP, 1)], props(user=(("notices", "true"),))))
+    assert json.loads(member.expect(mqtt.Publish).payload) == {"group": GROUP, "partitions": list(range(256))}
+    member.expect(mqtt.SubAck)
+    assert queue_of(broker, GROUP)["retrying"] == 1
+    member.assert_quiet()
+    clock.advance(100)
+    first, second = held(member, 2)
+    assert (first.payload, first.properties.user) == (b"a1", (("$delivery", "2 0"),))
+    assert (second.payload, second.properties.user) == (b"a2", (("$delivery", f"1 {first.packet_id}"),))
+
+
+def test_refused_or_oversized_message_is_a_dead_letter_at_once(broker, connect, join, admin_of, queue_of):
+    member = join(broker, maximum_packet_size=100)
+    connect(broker).publish_many("t/x", [b"bad", bytes(200), b"good"])
+    refuse(member, held(member, 1)[0], 0x99, "no such\ncustomer")
+    assert member.payloads(1) == [b"good"]
+    member.assert_quiet()
+    reasons = [letter["reason"].partition(": ")[2] for letter in admin_of(broker).ask("dead-letters/list")["letters"]]
+    assert reasons == ["it is over the client's Maximum Packet Size", r"no such\ncustomer"]
+    assert queue_of(broker, GROUP)["drops"] == {"dead letter": 2}
+
+
+@pytest.mark.parametrize("kept_by", ["constraints", "member"])
+def test_queue_survives_a_kill(tmp_path, launch, connect, join, kept_by):
+    (tmp_path / "constraints.ini").write_text(rules("t/#", groups="g", max_deliveries=1) * (kept_by == "constraints"))
+    broker = launch()
+    member = join(broker, "m", durable=kept_by == "member", receive_maximum=5)
+    connect(broker).publish_many("t/x", numbers(50))
+    held(member, 5)
+    broker.kill()
+    assert join(launch()).payloads(50) == numbers(50)
+
+
+def test_stop_fails_no_delivery(start, connect, join):
+    broker = start(rules("t/#", groups="g", max_deliveries=1))
+    connect(broker).publish("t/x")
+    held(join(broker), 1)
+    broker.stop()
+    broker.start()
+    assert join(broker).payloads(1) == [b"x"]
+
+
+def test_group_that_nothing_keeps_ends_with_its_last_member(broker, connect, join, caplog):
+    member, publisher = join(broker, "m", durable=True, receive_maximum=1), connect(broker)
+    publisher.publish_many("t/x", numbers(3))
+    [first] = held(member, 1)
+    member.unsubscribe(GROUP)
+    assert publisher.publish("t/x").code == 0x10
+    member.send(mqtt.PubAck(first.packet_id))
+    wait_until(lambda: f"group '{GROUP}' ended with its last member, dropping its backlog of 2" in caplog.text)
+    broker.stop()
+    broker.start()
+    join(broker).assert_quiet()
+
+
+def test_reload_makes_groups_and_one_that_is_taken_out_keeps_its_backlog(reloadable, connect, join, queue_of):
+    publisher = connect(broker := reloadable(""))
+    broker.reload(rules("t/#", groups="g,empty"))
+    assert queue_of(broker, "$share/empty/t/#")["backlog"] == 0
+    broker.reload(rules("t/#", groups="g"))
+    publisher.publish_many("t/x", numbers(3))
+    broker.reload("")
+    assert (publisher.publish("t/x").code, queue_of(broker, "$share/empty/t/#")) == (0x10, None)
+    broker.stop()
+    broker.start()
+    assert (member := join(broker)).payloads(3) == numbers(3)
+    member.disconnect()
+    wait_until(lambda: queue_of(broker, GROUP) is None)
+
+
+def test_group_keeps_its_partitions_while_it_has_a_backlog(reloadable, connect, join, queue_of):
+    broker = reloadable(rules("t/#", groups="g", key="topic", partitions=4))
+    connect(broker).publish("t/x")
+    broker.reload(rules("t/#", groups="g", key="topic", partitions=8))
+    broker.stop()
+    broker.start()
+    assert queue_of(broker, GROUP)["partitions"] == 4
+    join(broker).receive()
+    wait_until(lambda: queue_of(broker, GROUP)["partitions"] == 8)
+
+
+def test_limits_hold_for_a_group(start, connect, join, queue_of):
+    broker = start(rules("t/#", groups="g", max_queued=10))
+    connect(broker).publish_many("t/x", numbers(25))
+    assert queue_of(broker, GROUP)["drops"] == {"queue full": 15}
+    assert join(broker).payloads(10) == numbers(15, 25)
+
+
+def test_qos_0_goes_to_one_member_and_is_not_kept_for_none(start, connect, join):
+    publisher = connect(broker := start(rules("t/#", groups="g")))
+    publisher.publish("t/x", b"unheard", qos=0)
+    publisher.assert_quiet()
+    first, second = join(broker), join(broker)
+    for payload in numbers(2):
+        pipeline(publisher, [payload], "t/x", qos=0)
+        publisher.assert_quiet()
+    got = held(first, 1) + held(second, 1)
+    assert sorted((packet.qos, packet.payload) for packet in got) == [(0, payload) for payload in numbers(2)]
+
+
+def test_member_gets_qos_1_at_most_no_retained_message_and_a_copy_for_its_own_subscription(broker, connect):
+    publisher, member = connect(broker), connect(broker)
+    publisher.publish("t/old", retain=True)
+    assert member.subscribe(GROUP, 2, identifier=1).codes == [1]
+    member.subscribe("t/x", 1, identifier=2)
+    publisher.publish("t/x", qos=2)
+    assert sorted((p.qos, p.properties.subscription_ids) for p in held(member, 2)) == [(1, (1,)), (1, (2,))]
+    member.assert_quiet()
+
+
+def test_own_backlog_and_a_group_take_turns_at_one_window(broker, connect, join):
+    member = join(broker, receive_maximum=1)
+    member.subscribe("own")
+    (publisher := connect(broker)).publish_many("own", [b"own"] * 50)
+    publisher.publish_many("t/x", [b"shared"] * 50)
+    assert 5 < member.payloads(20).count(b"shared") < 15
+
+
+@pytest.mark.parametrize("bad", ["$share/g", "$share/g/", "$share//t", "$share/+/t", "$share/g/$CONTROL/#"])
+def test_bad_shared_filter_is_refused(broker, connect, bad):
+    assert connect(broker).subscribe(bad).codes == [0x8F]
+
+
+def test_no_local_is_a_protocol_error(broker, connect):
+    (client := connect(broker)).send(mqtt.Subscribe(1, [mqtt.Request(GROUP, 1, no_local=True)]))
+    assert client.expect(mqtt.Disconnect).code == 0x82
+
+
+def test_groups_are_bounded(start, connect, join):
+    join(broker := start(max_groups=1))
+    assert connect(broker).subscribe("$share/other/t").codes == [0x97]
+    join(broker)
+
+
+def test_member_that_names_another_filter_than_the_constraints_is_warned_of(start, join, caplog):
+    join(start(rules("t/#", groups="g")), group="$share/g/t/+")
+    assert f"the one in the constraints is '{GROUP}'" in caplog.text
+
+
+class Named(TCPListener):
+    """Its clients are m0, m1 and so on, in order of arrival."""
+
+    count = 0
+
+    def identify(self, *_):
+        Named.count += 1
+        return f"m{Named.count - 1}"
+
+
+@pytest.mark.parametrize("key", ["none", "field:key"])
+def test_joining_and_each_delivery_take_both_grants(tmp_path, cleanup, connect, join, key):
+    Named.count = 0
+    grants = "[#] { publish=* }\nt/# { subscribe=m1,m4 }\nt/a { subscribe=m3 }\n$share/g/# { subscribe=m2,m3,m4 }"
+    line = f"{__name__}.Named -p 0"
+    broker = cleanup.enter_context(Broker(line, constraints=rules(key=key), access=grants))
+    publisher = connect(broker)
+    assert [connect(broker).subscribe(GROUP).codes for _ in ("m1", "m2")] == [[0x87], [0x87]]
+    narrow = join(broker)
+    publisher.publish("t/b", b'{"key": 1}')
+    publisher.publish("t/a", b'{"key": 2}')
+    assert narrow.receive().topic == "t/a"
+    narrow.assert_quiet()
+    assert join(broker).receive().topic == "t/b"
+
+
+@given(st.integers(1, 300), st.lists(st.sets(st.integers(0, 12), min_size=1), min_size=1, max_size=6))
+def test_partitions_are_spread_evenly_and_as_few_move_as_can(count, rosters):
+    owners = [None] * count
+    for members in map(sorted, rosters):
+        shares = spread(owners, members)
+        assert sorted(n for share in shares.values() for n in share) == list(range(count))
+        sizes = sorted(map(len, shares.values()), reverse=True)
+        assert sizes[0] - sizes[-1] <= 1
+        had = sorted((owners.count(member) for member in members), reverse=True)
+        assert sum(owners[n] == member for member, share in shares.items() for n in share) == sum(map(min, had, sizes))
+        owners = [member for _, member in sorted((n, member) for member, share in shares.items() for n in share)]

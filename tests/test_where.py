@@ -1,0 +1,171 @@
+"""Content filters."""
+
+import subprocess
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.programs import need
+from support.queues import rules
+from support.waiting import PATIENCE_S
+
+from securebroker import Rejected
+from securebroker.constraints.where import Where, document_of
+
+HOT = {"where": "temp > `30`"}
+
+
+def temps(*values):
+    return [b'{"temp":%d}' % value for value in values]
+
+
+@pytest.mark.parametrize(
+    ("expression", "payload", "passes"),
+    [
+        ("a > `1`", b'{"a": 2}', True),
+        ("a > `1`", b'{"a": "2"}', False),
+        ("a > `1`", b"{}", False),
+        ("!a", b"not json", False),
+        ("!a", b"{}", True),
+        ("a", b'{"a": 0}', True),
+        ("a", b'{"a": []}', False),
+        ("@ >= `5`", b"5", True),
+        ("a.b[-1] == 'x' || c", b'{"a": {"b": [1, "x"]}}', True),
+        ("contains(['x', 'y'], a)", b'{"a": "y"}', True),
+        ("contains(a, `1`)", b'{"a": "text"}', False),
+        ("length(a) > `0`", b'{"a": 5}', False),
+        ("ceil(to_number(a)) > `0`", b'{"a": "inf"}', False),
+    ],
+)
+def test_what_passes(expression, payload, passes):
+    assert Where(expression).takes(document_of(payload)) is passes
+
+
+@pytest.mark.parametrize(
+    ("expression", "advice"),
+    [
+        ("temp > 30", "backticks"),
+        ("ok == true", "names a field"),
+        ("items[*].price", "name single fields"),
+        ("items[?a]", "name single fields"),
+        ("a[1:]", "name single fields"),
+        ("[@, @] | [@, @]", "builds a new value"),
+        ("sort(a)", "may call are abs"),
+        ("contains(a)", "two arguments"),
+        ("a || " * 40 + "a", "more than 64 parts"),
+        ("(" * 500 + "a" + ")" * 500, "more than 64 parts"),
+        ("a" * 2000, "longer than 1024"),
+    ],
+)
+def test_expression_that_is_wrong_or_costly_is_refused(expression, advice):
+    with pytest.raises(ValueError, match=advice):
+        Where(expression)
+
+
+WORDS = [
+    "a",
+    "b",
+    "@",
+    ".",
+    "[0]",
+    "[",
+    "]",
+    "(",
+    ")",
+    ",",
+    "`1`",
+    "`",
+    "'x'",
+    '"',
+    ">",
+    "==",
+    "&&",
+    "|",
+    "!",
+    "*",
+    ":",
+]
+WORDS += ["abs(", "contains(", "length(", "to_number(", "floor(", "&", "{", "}", "?", "-", "9" * 30]
+DOCUMENTS = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.sampled_from(["", "x", "nan"]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from("ab"), inner),
+)
+
+
+@given(st.lists(st.sampled_from(WORDS), min_size=1, max_size=6).map("".join), DOCUMENTS)
+def test_any_expression_is_refused_or_gives_a_verdict(expression, document):
+    try:
+        where = Where(expression)
+    except ValueError as error:
+        assert str(error).startswith(("it ", "a bare")) or " takes " in str(error)
+    else:
+        assert where.takes(document) in (True, False)
+
+
+@pytest.mark.parametrize("qos", [0, 1])
+def test_each_subscriber_gets_what_its_filter_takes_retained_messages_too(broker, connect, qos):
+    publisher, hot, everything = connect(broker), connect(broker), connect(broker)
+    for topic, payload in zip("ab", temps(10, 50), strict=True):
+        publisher.publish(topic, payload, retain=True)
+    assert hot.subscribe("+", user=HOT).properties.user == (("where", "ok"),)
+    assert hot.payloads(1) == temps(50)
+    everything.subscribe("t")
+    for payload in [*temps(31, 30), b"text", *temps(40)]:
+        publisher.publish("t", payload, qos=qos)
+    assert (hot.payloads(2), len(everything.payloads(4))) == (temps(31, 40), 4)
+
+
+def test_filter_is_kept_with_a_durable_subscription_and_what_fails_it_takes_no_room(start, connect, leave):
+    leave(broker := start(rules(max_queued=2, overflow="reject")), user=HOT)
+    broker.stop()
+    broker.start()
+    publisher = connect(broker)
+    assert [publisher.publish("t", each).code for each in temps(31, 1, 2, 3, 32)] == [0, 0x10, 0x10, 0x10, 0]
+    assert connect(broker, "away", durable=True).payloads(2) == temps(31, 32)
+
+
+def test_changing_the_filter_keeps_the_backlog(broker, connect, queue_of):
+    publisher, expected = connect(broker), []
+    for user, passing in [(None, [1, 50]), (HOT, [50]), ({"where": "temp < `5`"}, [1]), (HOT, [50]), (None, [1, 50])]:
+        subscriber = connect(broker, "away", durable=True, receive_maximum=1)
+        if expected:
+            subscriber.read()
+        subscriber.subscribe("t", user=user)
+        subscriber.disconnect()
+        for payload in temps(1, 50):
+            publisher.publish("t", payload)
+        expected += temps(*passing)
+    broker.stop()
+    broker.start()
+    assert (queue_of(broker)["backlog"], queue_of(broker)["drops"]) == (len(expected), {})
+    assert connect(broker, "away", durable=True).payloads(len(expected)) == expected
+
+
+def test_members_online_share_one_filter(broker, client):
+    first, second = client(broker), client(broker)
+    first.subscribe("t", group="g", **HOT)
+    with pytest.raises(Rejected, match="those online have where='temp > `30`'"):
+        second.subscribe("t", group="g")
+    assert second.subscribe("t", group="g", **HOT).group == "g"
+
+
+def test_bad_filter_is_refused_with_the_fix_and_an_identity_has_only_so_many(start, client):
+    me = client(start(switches="--max-identity-where 1"))
+    with pytest.raises(Rejected, match=r"cannot filter by 'temp > 30': it is not JMESPath at character 8.*backticks"):
+        me.subscribe("t", where="temp > 30")
+    for where in ("a", "b"):
+        me.subscribe("t", where=where)
+    with pytest.raises(Rejected, match="--max-identity-where"):
+        me.subscribe("other", where="a")
+    me.unsubscribe("t")
+    assert me.subscribe("other", where="a").filter == "other"
+
+
+def test_mosquitto_sub_sets_one(broker, client, cleanup):
+    options = "-V", "5", "-h", "127.0.0.1", "-p", str(broker.port), "-t", "t", "-C", "1"
+    command = [need("mosquitto_sub"), *options, "-D", "subscribe", "user-property", "where", HOT["where"]]
+    subscriber = cleanup.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE))
+    cleanup.callback(subscriber.kill)
+    (me := client(broker)).wait_for_subscribers("t")
+    me.publish_many(("t", payload) for payload in temps(1, 50))
+    assert subscriber.communicate(timeout=PATIENCE_S)[0].split() == temps(50)
