@@ -31,6 +31,8 @@ class TopicTemplate:
         bare = _FIELD.sub("x", template)
         if "{" in bare or "}" in bare or not all(all(name.split(".")) for name in self._fields):
             raise ConfigError(f"in the template {quoted(template)}, each pair of braces must hold a field's name")
+        if any(set(name) & set(":!") for name in self._fields):
+            raise ConfigError(f"the template {quoted(template)} takes no formats; put a field's name alone in braces")
         if problem := topic_problem(bare):
             raise ConfigError(f"the template {quoted(template)} makes no topic: {problem}")
         if hash is not None and HASH not in self._fields:
@@ -44,6 +46,8 @@ class TopicTemplate:
 
     def fill(self, source: object) -> str:
         """The topic for a mapping or an object. What could add a level or a wildcard is percent-encoded."""
+        if self._fields and isinstance(source, str | bytes):
+            raise ConfigError("a topic template is filled from a mapping or an object; do not encode it first")
         topic = _FIELD.sub(lambda field: self._value(field[1], source), self.template)
         if problem := topic_problem(topic):
             raise ConfigError(f"{quoted(topic)} is not a topic: {problem}")
@@ -53,6 +57,8 @@ class TopicTemplate:
         """The filter for the topics that have these values, such as `hash=3`. Any other level with a field is +."""
         if unknown := values.keys() - set(self._fields):
             raise ConfigError(f"the template {quoted(self.template)} has no field {quoted(min(unknown))}")
+        if HASH in values and values[HASH] not in range(self.buckets):
+            raise ConfigError(f"hash must be a bucket from 0 to {self.buckets - 1}")
 
         def level_of(level: str) -> str:
             if not values.keys() >= set(_FIELD.findall(level)):

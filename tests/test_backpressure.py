@@ -39,7 +39,7 @@ def test_later_messages_wait_behind_a_held_one_on_any_topic_and_qos(clock, start
     assert (codes(publisher, 1), subscriber.payloads(1)) == ([0], [b"1"])
     subscriber.assert_quiet()
     clock.advance(1)
-    assert codes(publisher, 3) + [publisher.expect(mqtt.PubRec).code] == [0, 0x99, 0, 0]
+    assert [*codes(publisher, 3), publisher.expect(mqtt.PubRec).code] == [0, 0x99, 0, 0]
     assert subscriber.payloads(3) == [b"2", b"3", b"4"]
 
 

@@ -49,6 +49,9 @@ def test_sdk_examples_print_what_their_comments_say(tmp_path, page):
 def test_examples_of_policies_and_content_filters_load():
     for page in ("docs/policies.md", "docs/groups.md"):
         assert parse_constraints(example(page, "ini"), page, Path()).warnings == []
+    replies = Access(example("docs/extensions.md", "ini"), "access.ini")
+    assert replies.permit("publish", "replies/me/1").admits("worker-1")
+    assert [replies.may_subscribe(identity, "replies/me/1") for identity in ("me", "worker-1")] == [True, False]
     reading = {"temp": 31, "unit": "C", "level": "fatal", "items": [{"price": 100}]}
     assert [Where(line).takes(reading) for line in example("docs/extensions.md", "text").splitlines()] == [True] * 3
 

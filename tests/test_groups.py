@@ -180,6 +180,41 @@ def test_innocent_message_outlives_a_neighbour_that_kills_its_member(start, conn
     assert [letter["payload"] for letter in admin_of(broker).ask("dead-letters/list")["letters"]] == ["poison"]
 
 
+def test_poison_in_one_group_costs_another_group_of_the_same_client_nothing(start, connect, join, admin_of):
+    broker = start(rules(max_deliveries=2) + rules("t/#", groups="g") + rules("other", groups="g"))
+    for topic, payload in (("t/x", b"poison"), ("other", b"innocent")):
+        connect(broker).publish(topic, payload)
+    seen = []
+    while seen.count(b"poison") < 2 or b"done" not in seen:
+        member = connect(broker)
+        member.send(mqtt.Subscribe(1, [mqtt.Request(GROUP, 1), mqtt.Request("$share/g/other", 1)]))
+        member.expect(mqtt.SubAck)
+        packets = held(member, 1 if seen else 2)
+        member.assert_quiet()
+        seen += payloads(packets)
+        if payloads(packets) == [b"innocent"]:
+            member.send(mqtt.PubAck(packets[0].packet_id))
+            seen += [b"done", *payloads(held(member, 2 - seen.count(b"poison")))]
+        member.vanish()
+    assert [letter["payload"] for letter in admin_of(broker).ask("dead-letters/list")["letters"]] == ["poison"]
+
+
+def test_messages_that_wait_for_a_retry_expire(clock, start, connect, join, queue_of):
+    member = join(broker := start(rules(ttl="10s", key="topic")), receive_maximum=1)
+    connect(broker).publish("t/x")
+    refuse(member, *held(member, 1), retry_after="1000")
+    member.assert_quiet()
+    clock.advance(11)
+    wait_until(lambda: queue_of(broker, GROUP)["drops"] == {"expired": 1})
+
+
+def test_member_at_qos_0_is_warned_of(start, connect, caplog):
+    (member := connect(broker := start(rules("t/#", groups="g")), "careless")).subscribe(GROUP, 0)
+    connect(broker).publish("t/x")
+    assert member.receive().qos == 0
+    assert "'careless' ('anonymous') is in group '$share/g/t/#' at QoS 0" in caplog.text
+
+
 def test_faster_member_gets_more(broker, connect, join):
     slow, fast = join(broker, receive_maximum=2), join(broker, receive_maximum=2)
     connect(broker).publish_many("t/x", numbers(100))
@@ -258,7 +293,11 @@ def test_retry_waits_with_its_key_through_a_restart_and_others_go_on(clock, star
     broker.start()
     member = connect(broker)
     member.send(mqtt.Subscribe(1, [mqtt.Request(GROUP, 1)], props(user=(("notices", "true"),))))
-    assert json.loads(member.expect(mqtt.Publish).payload) == {"group": GROUP, "partitions": list(range(256))}
+    assert json.loads(member.expect(mqtt.Publish).payload) == {
+        "group": GROUP,
+        "durable": True,
+        "partitions": list(range(256)),
+    }
     member.expect(mqtt.SubAck)
     assert queue_of(broker, GROUP)["retrying"] == 1
     member.assert_quiet()
@@ -322,7 +361,8 @@ def test_reload_makes_groups_and_one_that_is_taken_out_keeps_its_backlog(reloada
     assert (publisher.publish("t/x").code, queue_of(broker, "$share/empty/t/#")) == (0x10, None)
     broker.stop()
     broker.start()
-    assert (member := join(broker)).payloads(3) == numbers(3)
+    member = join(broker)
+    assert member.payloads(3) == numbers(3)
     member.disconnect()
     wait_until(lambda: queue_of(broker, GROUP) is None)
 

@@ -151,4 +151,11 @@ def test_diff_and_test_show_policies(cli, tmp_path):
     details = [change.detail for change in compare(load(old), load(new))]
     assert details == ["rate=1/s becomes rate=2/s", "key=topic no longer applies", "groups=g now applies"]
     (tmp_path / "constraints.ini").write_text(old)
-    assert "policy: rate=1/s (line 3)\n" in cli("constraints", "test", "a/1", "x").stdout
+    shown = cli("constraints", "test", "a/1", "x").stdout
+    assert "policy: rate=1/s (line 3)\npolicy: key=topic (line 4), which here is the topic\n" in shown
+
+
+def test_partitions_with_no_key_draw_a_warning():
+    assert load("t { partitions=8 }").warnings == [
+        "rules:1: partitions=8 has no effect, as none of these topics has a key="
+    ]

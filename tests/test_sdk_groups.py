@@ -3,6 +3,7 @@
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import pytest
 from support.programs import Mosquitto
@@ -54,7 +55,7 @@ def test_delayed_retry_ends_as_a_dead_letter_that_the_command_lists_and_replays(
         me.publish("unheard")
         clock.advance(60)
     [message] = get(jobs)
-    assert (message.text, message.attempt) == ("next", 1)
+    assert (message.text, message.attempt, jobs.gaps) == ("next", 1, 0)
     listing = cli("dead-letters", "--group", "g", "--url", broker.url).stdout
     assert f"{GROUP}, delivery 1: refused by" in listing and ": no such customer\n" in listing
     assert f"{GROUP}, delivery 3: max_deliveries=3 reached" in listing and ": the bank is busy\n" in listing
@@ -127,7 +128,8 @@ def test_member_that_timed_out_stays_away_until_its_program_wakes(clock, start, 
     other = client(broker).subscribe("t/#", group="g")
     [message] = get(other)
     assert (message.attempt, len(other.partitions), stuck.connected) == (2, 256, False)
-    stuck.publish("unheard")
+    with pytest.raises(Timeout):
+        jobs.get(0)
     wait_until(lambda: len(jobs.partitions) == 128)
 
 
@@ -154,6 +156,47 @@ def test_group_and_plain_subscription_of_one_client_each_get_their_copy(broker, 
     for refusing in (copy.retry, copy.reject):
         with pytest.raises(ConfigError, match="only a group's message"):
             refusing()
+
+
+def test_next_loop_first_retries_what_the_last_one_left(start, client):
+    me, handled = client(start(STICKY)), []
+    jobs = me.subscribe("t/#", group="g")
+    me.publish_many(("t/a", n) for n in range(4))
+    while len(handled) < 4:
+        with suppress(ZeroDivisionError):
+            for message in jobs:
+                handled.append(message.json() + 0 // ((message.json(), message.attempt) != (1, 1)))
+                if len(handled) == 4:
+                    break
+    assert handled == [0, 1, 2, 3]
+
+
+def test_session_is_given_no_work_of_a_group_that_its_program_no_longer_joins(start, client, queue_of):
+    broker = start(STICKY)
+    (earlier := client(broker, session="worker")).subscribe("t/#", group="g")
+    earlier.close()
+    (later := client(broker, session="worker")).publish("t/a", 1)
+    assert [(member["state"], member["unacknowledged"]) for member in queue_of(broker, GROUP)["members"]] == [
+        ("absent", 0)
+    ]
+    jobs = later.subscribe("t/#", group="g")
+    get(jobs)[0].ack()
+    later.publish("unheard")
+    broker.stop()
+    broker.start()
+    later.publish("t/a", 2)
+    [message] = get(jobs)
+    assert (message.json(), message.after_gap, queue_of(broker, GROUP)["member_count"]) == (2, False, 1)
+
+
+def test_answer_that_can_have_no_effect_is_warned_of(broker, client, caplog):
+    jobs = (me := client(broker)).subscribe("t", group="g")
+    for qos in (0, 1):
+        me.publish("t", qos=qos)
+    for message in get(jobs, 2):
+        message.ack()
+        message.retry()
+    assert "retried, as it came at QoS 0" in caplog.text and "retried, as it has been answered" in caplog.text
 
 
 def test_async_members_share_the_work(broker):

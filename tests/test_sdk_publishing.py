@@ -91,7 +91,8 @@ def test_receipt_that_cannot_come_says_why(start, client, leave, later, queue_of
     for count in (2, 3):
         waiting.append(later(me.publish, "t", receipt="any"))
         wait_until(lambda count=count: queue_of(broker)["backlog"] == count)
-    assert "can wait for 1 receipts" in str(waiting[0].exception(PATIENCE_S))
+    with pytest.raises(Timeout, match="can wait for 1 receipts"):
+        waiting[0].result(PATIENCE_S)
     broker.stop()
     assert isinstance(waiting[1].exception(PATIENCE_S), ConnectionFailed)
     with pytest.raises(ConfigError, match="1 or 2"):
@@ -125,6 +126,9 @@ def test_request_that_gets_no_reply_says_why_and_expires(broker, client, connect
     with pytest.raises(Timeout, match=r"no reply has come after 0\.5 s"):
         me.request("t", timeout=0.5)
     assert deaf.receive().properties.message_expiry <= 1
+    me.subscribe("mine")
+    with pytest.raises(ConfigError, match="another response_topic"):
+        me.request("t", response_topic="mine")
 
 
 @pytest.mark.parametrize(("response_topic", "cause"), [(None, "no request"), ("$CONTROL/reload", "will not reply")])
@@ -195,6 +199,9 @@ def test_no_value_adds_a_level_or_a_wildcard_or_is_lost(first, second):
         (lambda: ORDERS.fill(Order("")), "'id' is missing or empty"),
         (lambda: ORDERS.fill(Order([1])), "is a list"),
         (lambda: ORDERS.fill(Order("x" * 9000)), "longer than"),
+        (lambda: TopicTemplate("{id:03d}"), "no formats"),
+        (lambda: ORDERS.fill('{"id": 1}'), "do not encode it"),
+        (lambda: ORDERS.filter(hash=16), "from 0 to 15"),
         (lambda: ORDERS.filter(colour=1), "no field 'colour'"),
     ],
 )

@@ -11,6 +11,7 @@ from support.waiting import PATIENCE_S
 
 from securebroker import Rejected
 from securebroker.constraints.where import Where, document_of
+from securebroker.mqtt import packets as mqtt
 
 HOT = {"where": "temp > `30`"}
 
@@ -92,6 +93,7 @@ DOCUMENTS = st.recursive(
 )
 
 
+@pytest.mark.filterwarnings("ignore:deprecated string literal")
 @given(st.lists(st.sampled_from(WORDS), min_size=1, max_size=6).map("".join), DOCUMENTS)
 def test_any_expression_is_refused_or_gives_a_verdict(expression, document):
     try:
@@ -141,12 +143,22 @@ def test_changing_the_filter_keeps_the_backlog(broker, connect, queue_of):
     assert connect(broker, "away", durable=True).payloads(len(expected)) == expected
 
 
-def test_members_online_share_one_filter(broker, client):
-    first, second = client(broker), client(broker)
+def test_members_share_one_filter_and_a_group_of_the_constraints_takes_none(start, client):
+    broker = start(rules("t", groups="named"))
+    first, second = client(broker, session="away"), client(broker)
     first.subscribe("t", group="g", **HOT)
-    with pytest.raises(Rejected, match="those online have where='temp > `30`'"):
+    first.close()
+    with pytest.raises(Rejected, match="the others have where='temp > `30`'"):
         second.subscribe("t", group="g")
-    assert second.subscribe("t", group="g", **HOT).group == "g"
+    with pytest.raises(Rejected, match="it takes every message"):
+        second.subscribe("t", group="named", **HOT)
+    hot = second.subscribe("t", group="g", **HOT)
+    second.publish_many(("t", payload) for payload in temps(1, 50))
+    assert [next(hot).payload] == temps(50)
+
+
+def test_client_that_wants_no_explanations_gets_a_bare_suback(broker, connect):
+    assert connect(broker, request_problem_info=0).subscribe("t", user=HOT) == mqtt.SubAck(1, [1])
 
 
 def test_bad_filter_is_refused_with_the_fix_and_an_identity_has_only_so_many(start, client):

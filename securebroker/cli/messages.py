@@ -80,7 +80,8 @@ def sub(
     \b
       securebroker sub 'sensors/#'
       securebroker sub 'sensors/#' --session display --count 10
-      securebroker sub 'orders/#' --group billing --where 'total > `100`'
+      securebroker sub 'orders/#' --group billing
+      securebroker sub 'orders/#' --where 'total > `100`'
       securebroker sub '#' --json > capture.jsonl
     """
     with until_interrupted(), connection.client(session=session, fresh=fresh) as client:

@@ -110,6 +110,8 @@ def _piped_input() -> bytes:
 
 def check_printable(options: Mapping[str, str | None]) -> None:
     for name, text in options.items():
+        if text == "":
+            raise ConfigError(f"--{name} is empty; leave it out, or give it a value")
         if text and not text.isprintable():
             raise ConfigError(f"--{name} holds a character that cannot be printed; type it again")
 

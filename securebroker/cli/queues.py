@@ -2,6 +2,7 @@
 
 from enum import StrEnum
 from itertools import groupby
+from operator import itemgetter
 from typing import Annotated, Any
 
 import typer
@@ -85,8 +86,7 @@ def _cells(row: Row) -> tuple[object, ...]:
 
 
 def _member_cells(member: Row) -> tuple[object, ...]:
-    state = "online" if member["online"] else "absent"
-    return member["client_id"], member["identity"], state, member["unacknowledged"], _ranges(member["partitions"])
+    return *itemgetter("client_id", "identity", "state", "unacknowledged")(member), _ranges(member["partitions"])
 
 
 def _age(seconds: float | None) -> str:

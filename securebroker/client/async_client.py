@@ -7,6 +7,7 @@ from typing import Literal, Self
 
 from ..errors import ConfigError, ConnectionFailed
 from ..mqtt import packets as mqtt
+from ..mqtt.extensions import REJOIN
 from ..mqtt.properties import Properties
 from . import arguments, exchanges
 from .arguments import Topic
@@ -20,7 +21,7 @@ from .subscription import AsyncSubscription, Source
 Patience = float | EllipsisType | None
 """Seconds, or None for no limit. Left out, it is the client's `timeout`."""
 Retained = Literal["new", "always", "never"]
-Receipt = Literal["any", "all"] | None
+ReceiptFrom = Literal["any", "all"] | None
 _RETAIN_HANDLING = {"always": 0, "new": 1, "never": 2}
 
 
@@ -79,7 +80,12 @@ class AsyncClient:
             will=None if will is None else _will(will),
             username=username,
             password=arguments.to_password(password),
-            properties=Properties(session_expiry=expiry, receive_maximum=RECEIVE_MAXIMUM, request_response_info=1),
+            properties=Properties(
+                session_expiry=expiry,
+                receive_maximum=RECEIVE_MAXIMUM,
+                request_response_info=1,
+                user=((REJOIN, "false"),) if session else (),
+            ),
         )
 
     @property
@@ -129,7 +135,7 @@ class AsyncClient:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
-        receipt: Receipt = None,
+        receipt: ReceiptFrom = None,
         timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON.

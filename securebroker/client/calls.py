@@ -9,13 +9,13 @@ from copy import copy
 from ..errors import ConnectionFailed, SecureBrokerError
 from .message import Message
 
-Answer = asyncio.Future[Message | SecureBrokerError]
+MAX_RECEIPTS = 1000  # awaited at once, which is within what the broker keeps; further publishes wait their turn
 
 
 class Call:
     def __init__(self, *, needs_connection: bool) -> None:
         self.token = secrets.token_hex(8).encode()
-        self.answer: Answer = asyncio.get_running_loop().create_future()
+        self.answer: asyncio.Future[Message | SecureBrokerError] = asyncio.get_running_loop().create_future()
         self.needs_connection = needs_connection
         """The answer comes on the connection that took the publish, or never."""
         self.is_taken = False
@@ -27,6 +27,7 @@ class Call:
 
 class Calls:
     def __init__(self) -> None:
+        self.receipt_slots = asyncio.Semaphore(MAX_RECEIPTS)
         self._open: dict[bytes | None, Call] = {}
 
     @contextmanager

@@ -10,7 +10,7 @@ from hashlib import sha256
 
 from msgspec import structs
 
-from ..errors import ConnectionFailed, Rejected, SecureBrokerError, Timeout
+from ..errors import ConfigError, ConnectionFailed, Rejected, SecureBrokerError, Timeout
 from ..logs import printable, quoted
 from ..mqtt import packets as mqtt
 from ..mqtt.extensions import NOTICE_TOPIC, RECEIPT
@@ -65,10 +65,18 @@ async def publish_many(session: Session, packets: list[mqtt.Publish], timeout: f
 
 async def publish_for_receipt(session: Session, packet: mqtt.Publish, receipt: str, timeout: float | None) -> None:
     wanted = "no subscriber has" if receipt == "any" else "not all subscribers have"
-    with session.calls.open(needs_connection=True) as call:
-        user = *packet.properties.user, (RECEIPT, f"{receipt}:{call.token.decode()}")
-        packet.properties = structs.replace(packet.properties, user=user)
-        outcome = (await _exchange(session, packet, call, timeout, f"{wanted} acknowledged it")).json()
+    began = asyncio.get_running_loop().time()
+    async with _within(timeout, lambda: "the message was not sent, as too many others await their receipts"):
+        await session.calls.receipt_slots.acquire()
+    try:
+        with session.calls.open(needs_connection=True) as call:
+            user = *packet.properties.user, (RECEIPT, f"{receipt}:{call.token.decode()}")
+            packet.properties = structs.replace(packet.properties, user=user)
+            outcome = (await _exchange(session, packet, call, timeout, f"{wanted} acknowledged it", began)).json()
+    finally:
+        session.calls.receipt_slots.release()
+    if not outcome["ok"] and not outcome["known"]:
+        raise Timeout(f"the broker took the message, but has given up its receipt: {printable(outcome['error'])}")
     if not outcome["ok"]:
         code = Reason.UNSPECIFIED_ERROR if outcome["matched"] else Reason.NO_MATCHING_SUBSCRIBERS
         raise Rejected(f"no receipt for {quoted(packet.topic)}: {printable(outcome['error'])}", code)
@@ -80,13 +88,16 @@ async def request(session: Session, packet: mqtt.Publish, timeout: float | None)
         packet.properties.response_topic
         or f"{session.reply_prefix}/{sha256(session.client_id.encode()).hexdigest()[:20]}"
     )
-    if not session.is_tapped(topic):
+    began = asyncio.get_running_loop().time()
+    if (mailbox := session.mailbox_of(topic)) is None:
         await session.subscribe(Wish(mqtt.Request(topic, 0, retain_handling=2)), timeout, tap=session.calls.answered)
+    elif not mailbox.tap:
+        raise ConfigError(f"this client subscribes to {quoted(topic)} itself; give requests another response_topic")
     expiry = None if timeout is None else min(math.ceil(timeout) or 1, MAX_SECONDS)
     with session.calls.open(needs_connection=False) as call:
         asking = {"response_topic": topic, "correlation_data": call.token, "message_expiry": expiry}
         packet.properties = structs.replace(packet.properties, **asking)
-        return await _exchange(session, packet, call, timeout, "no reply has come")
+        return await _exchange(session, packet, call, timeout, "no reply has come", began)
 
 
 async def wait_for_subscribers(session: Session, topic: str, count: int, online: bool, timeout: float | None) -> int:
@@ -117,14 +128,17 @@ async def _count_subscribers(session: Session, topic: str, online: bool) -> int:
     return int(answer["online" if online else "subscribers"])
 
 
-async def _exchange(session: Session, packet: mqtt.Publish, call: Call, timeout: float | None, lack: str) -> Message:
-    loop = asyncio.get_running_loop()
-    began = loop.time()
+async def _exchange(
+    session: Session, packet: mqtt.Publish, call: Call, timeout: float | None, lack: str, began: float | None = None
+) -> Message:
+    now = asyncio.get_running_loop().time()
+    began = now if began is None else began
+    left = timeout and round(max(0, began + timeout - now), 3)
 
     def note_taken() -> None:
         call.is_taken = True
 
-    if await session.publish(packet, timeout, note_taken) == Reason.NO_MATCHING_SUBSCRIBERS:
+    if await session.publish(packet, left, note_taken) == Reason.NO_MATCHING_SUBSCRIBERS:
         raise Rejected(f"nobody subscribes to {quoted(packet.topic)}", Reason.NO_MATCHING_SUBSCRIBERS)
     async with _within(timeout, lambda: f"the broker took the message to {quoted(packet.topic)}, but {lack}", began):
         answer = await call.answer

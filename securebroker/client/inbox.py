@@ -11,10 +11,10 @@ from ..errors import SecureBrokerError
 from ..logs import log, quoted
 from ..mqtt.packets import PubAck, PubComp, Publish, PubRec, PubRel
 from ..mqtt.wire import MAX_VARINT
+from .answers import DONE, UNREAD, Answer, Delivery, label_of
 from .connection import Connection
 from .mailbox import Mailbox
 from .message import Message
-from .receipt import DONE, UNREAD, Answer, Receipt, label_of
 from .strays import Stray, Strays
 
 RECEIVE_MAXIMUM = 1000  # unacknowledged messages that the broker may send; the rest wait there
@@ -30,11 +30,13 @@ def identifier_of(topic_filter: str) -> int:
 class Inbox:
     def __init__(self, durable: bool) -> None:
         self.mailboxes: dict[str, Mailbox] = {}
+        self.demand = asyncio.Event()
+        """Set whenever the program asks for a message."""
         self._durable = durable
         self._subscribing = 0
         self._strays = Strays()
         self._by_identifier: dict[int, list[Mailbox]] = {}
-        self._receipts: dict[int, Receipt] = {}
+        self._deliveries: dict[int, Delivery] = {}
         self._sent_back: set[int] = set()
         """The packet identifiers of the groups' messages that are to come again, until each is used anew."""
         self._connection: Connection | None = None
@@ -51,7 +53,7 @@ class Inbox:
     def give_up_shared(self) -> bool:
         """For the end of a connection. Returns whether the program has answered all that it has seen of groups."""
         unread = {id(packet) for packet in self._drop_shared()}
-        return all(id(receipt.packet) in unread for receipt in self._receipts.values() if receipt.label)
+        return all(id(delivery.packet) in unread for delivery in self._deliveries.values() if delivery.label)
 
     def _drop_shared(self) -> list[Publish]:
         """Takes out the groups' messages that the program has not read, as the broker gives them to others."""
@@ -70,7 +72,7 @@ class Inbox:
     def open(self, topic_filter: str) -> Mailbox:
         """The filter's mailbox, with the backlog that has been waiting for it."""
         if topic_filter not in self.mailboxes:
-            mailbox = self.mailboxes[topic_filter] = Mailbox(topic_filter, self._durable)
+            mailbox = self.mailboxes[topic_filter] = Mailbox(topic_filter, self._durable, self.demand)
             self._by_identifier.setdefault(identifier_of(topic_filter), []).append(mailbox)
             self._strays.claim(mailbox, identifier_of(topic_filter))
         return self.mailboxes[topic_filter]
@@ -97,11 +99,11 @@ class Inbox:
         """Without `certain`, a session that is present may be a new and empty one."""
         # The broker sends again all that is unacknowledged. At QoS 2 the identifier tells a repeat. At QoS 1 it
         # is safer not to rely on that, and to let the repeats replace the messages not yet read.
-        receipts, self._receipts = self._receipts, {}
+        deliveries, self._deliveries = self._deliveries, {}
         if session_present:
-            self._receipts = {key: receipt for key, receipt in receipts.items() if receipt.packet.qos == 2}
+            self._deliveries = {key: delivery for key, delivery in deliveries.items() if delivery.packet.qos == 2}
         if session_present and certain:
-            resent = {id(receipt.packet) for receipt in receipts.values() if receipt.packet.qos == 1}
+            resent = {id(delivery.packet) for delivery in deliveries.values() if delivery.packet.qos == 1}
             self._strays.let_go(lambda stray: id(stray.packet) in resent)
             for mailbox in self.mailboxes.values():
                 mailbox.extract(lambda message: id(message._packet) in resent)
@@ -113,32 +115,35 @@ class Inbox:
         self._connection = None
 
     def on_publish(self, packet: Publish) -> None:
-        if packet.qos == 2 and packet.dup and (known := self._receipts.get(packet.packet_id)):
+        if packet.qos == 2 and packet.dup and (known := self._deliveries.get(packet.packet_id)):
             if not known.holders:
                 self._answer(known)
             return
-        receipt, label = None, label_of(packet)
+        delivery, label = None, label_of(packet)
         mailboxes = self._addressees(packet)
-        if label and any(not mailbox.group for mailbox in mailboxes):  # the publisher's own, or not for these
+        if label and not all(mailbox.group for mailbox in mailboxes):
             ids = packet.properties.subscription_ids
-            label, mailboxes = (None, mailboxes) if self._by_identifier.keys() & ids or not ids else (label, [])
+            if not ids or self._by_identifier.keys() & ids:
+                label = None  # the publisher set that property
+            else:
+                mailboxes = []  # only the topic matches, and a group's message is not inherited
         if packet.qos:
-            receipt = self._receipts[packet.packet_id] = Receipt(packet, label)
+            delivery = self._deliveries[packet.packet_id] = Delivery(packet, label)
             self._sent_back.discard(packet.packet_id)
             if label and label.follows in self._sent_back:  # it would overtake that
-                receipt.answer = UNREAD
-                self._answer(receipt)
+                delivery.answer = UNREAD
+                self._answer(delivery)
                 return
         for mailbox in mailboxes:
-            mailbox.put(Message(packet, self._hold(receipt), label))
+            mailbox.put(Message(packet, self._hold(delivery), label))
         awaited = {key for key in packet.properties.subscription_ids if key not in self._by_identifier}
         if (self._durable or self._subscribing) and (not mailboxes or (awaited and self._starting)):
-            self._strays.add(Stray(packet, partial(self._hold, receipt), awaited, served=bool(mailboxes)))
-        elif receipt and not mailboxes and not label:  # a group's has to time out, or it would come again at once
-            self._answer(receipt)
+            self._strays.add(Stray(packet, partial(self._hold, delivery), awaited, served=bool(mailboxes)))
+        elif delivery and not mailboxes and not label:  # a group's has to time out, or it would come again at once
+            self._answer(delivery)
 
     def on_release(self, packet: PubRel) -> None:
-        self._receipts.pop(packet.packet_id, None)
+        self._deliveries.pop(packet.packet_id, None)
         if self._connection:
             self._connection.send(PubComp(packet.packet_id))
 
@@ -151,21 +156,21 @@ class Inbox:
         is_another_s = bool(packet.properties.subscription_ids) and not named
         return [box for box in candidates if box.matches(packet) and not (box.group and is_another_s)]
 
-    def _hold(self, receipt: Receipt | None) -> Callable[[Answer], None] | None:
-        if receipt is None:
+    def _hold(self, delivery: Delivery | None) -> Callable[[Answer], None] | None:
+        if delivery is None:
             return None
-        receipt.holders += 1
-        return partial(self._acknowledge, receipt)
+        delivery.holders += 1
+        return partial(self._acknowledge, delivery)
 
-    def _acknowledge(self, receipt: Receipt, answer: Answer) -> None:
+    def _acknowledge(self, delivery: Delivery, answer: Answer) -> None:
         if threading.get_ident() != self._thread:
             with suppress(RuntimeError):  # the client has closed, so the message stays unacknowledged
-                self._loop.call_soon_threadsafe(self._acknowledge, receipt, answer)
+                self._loop.call_soon_threadsafe(self._acknowledge, delivery, answer)
             return
-        receipt.holders -= 1
-        if not receipt.holders and self._receipts.get(receipt.packet.packet_id) is receipt:
-            receipt.answer = answer
-            self._answer(receipt)
+        delivery.holders -= 1
+        if not delivery.holders and self._deliveries.get(delivery.packet.packet_id) is delivery:
+            delivery.answer = answer
+            self._answer(delivery)
             if answer.brings_it_back and answer is not UNREAD:
                 self._send_back_followers()
 
@@ -182,15 +187,15 @@ class Inbox:
             if mailbox.group:
                 mailbox.extract(follows)
 
-    def _answer(self, receipt: Receipt) -> None:
+    def _answer(self, delivery: Delivery) -> None:
         self._reviews_without_answer = 0
-        if receipt.packet.qos == 1:
-            del self._receipts[receipt.packet.packet_id]
-        if receipt.answer.brings_it_back:
-            self._sent_back.add(receipt.packet.packet_id)
+        if delivery.packet.qos == 1:
+            del self._deliveries[delivery.packet.packet_id]
+        if delivery.answer.brings_it_back:
+            self._sent_back.add(delivery.packet.packet_id)
         if self._connection:
-            kind = PubAck if receipt.packet.qos == 1 else PubRec
-            self._connection.send(kind(receipt.packet.packet_id, *receipt.answer))
+            kind = PubAck if delivery.packet.qos == 1 else PubRec
+            self._connection.send(kind(delivery.packet.packet_id, *delivery.answer))
 
     def _stop_starting(self) -> None:
         """A message that one subscription has had stops waiting for another, which may be a leftover."""
@@ -200,8 +205,8 @@ class Inbox:
     def _review(self) -> None:
         self._review_timer = self._loop.call_later(REVIEW_S, self._review)
         self._stop_starting()
-        held = self._receipts.values()
-        size = sum(len(receipt.packet.payload) for receipt in held)
+        held = self._deliveries.values()
+        size = sum(len(delivery.packet.payload) for delivery in held)
         is_full = len(held) >= RECEIVE_MAXIMUM or size >= 0.9 * BROKER_WINDOW_BYTES  # it counts topics too
         if is_full and self.is_awaited:
             self._reviews_without_answer += 1

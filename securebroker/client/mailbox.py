@@ -16,7 +16,7 @@ MAX_UNREAD_BYTES = 64 * 2**20  # beyond this, QoS 0 messages are dropped; the br
 
 
 class Mailbox:
-    def __init__(self, name: str, durable: bool) -> None:
+    def __init__(self, name: str, durable: bool, demand: asyncio.Event) -> None:
         self.name = name
         self.group, self._topics = split_shared(name)
         self.durable = durable
@@ -30,6 +30,7 @@ class Mailbox:
         self._bytes = 0
         self._in_gap = False
         self._changed = asyncio.Event()
+        self._demand = demand
         self._readers = 0
 
     @property
@@ -83,6 +84,7 @@ class Mailbox:
 
     async def take(self, timeout: float | None = None) -> Message | None:
         """None once it has ended."""
+        self._demand.set()
         if not self._messages and not self.ended:
             self._readers += 1
             try:

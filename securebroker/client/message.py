@@ -8,14 +8,12 @@ from typing import Any
 
 from ..errors import ConfigError
 from ..java import JavaValue, from_java
-from ..logs import printable, quoted
-from ..mqtt.extensions import MAX_RETRY_AFTER_S
+from ..logs import log, printable, quoted
+from ..mqtt.extensions import MAX_REASON_CHARS, MAX_RETRY_AFTER_S
 from ..mqtt.packets import Publish
-from . import receipt
+from . import answers
+from .answers import DONE, Answer, Label
 from .arguments import require
-from .receipt import DONE, Answer, Label
-
-MAX_REASON_CHARS = 500  # the rest of a reason is cut
 
 
 class Message:
@@ -106,12 +104,12 @@ class Message:
         is_in_range = isinstance(after, int | float) and 0 <= after <= MAX_RETRY_AFTER_S
         require(is_in_range, "after", f"seconds from 0 to {MAX_RETRY_AFTER_S}", after)
         self._check_is_shared("retried")
-        self._conclude(receipt.retry(after, _worded(reason) or "it asked for a retry"))
+        self._conclude(answers.retry(after, _worded(reason) or "it asked for a retry"))
 
     def reject(self, reason: object = "") -> None:
         """Makes a dead letter of a group's message, with this reason, which may be an exception."""
         self._check_is_shared("rejected")
-        self._conclude(receipt.rejection(_worded(reason) or "no reason given"))
+        self._conclude(answers.rejection(_worded(reason) or "no reason given"))
 
     def reply(
         self, payload: object = b"", *, properties: Mapping[str, str] | None = None, content_type: str | None = None
@@ -128,8 +126,14 @@ class Message:
         return self._publish(topic, payload, properties=properties, content_type=content_type, correlation_data=token)
 
     def _check_is_shared(self, verb: str) -> None:
-        if not self._label or not self.qos:
-            raise ConfigError(f"only a group's message can be {verb}, at QoS 1 and with securebroker; see group=")
+        if not self._label:
+            raise ConfigError(f"only a group's message can be {verb}, and only with securebroker; see group=")
+        if not self.qos:  # which its publisher chose, so it must not end the program
+            log.warning("a message to %s cannot be %s, as it came at QoS 0", quoted(self.topic), verb)
+        elif not self._answer:
+            log.warning(
+                "a message to %s cannot be %s, as it has been answered; see auto_ack=", quoted(self.topic), verb
+            )
 
     def _conclude(self, outcome: Answer) -> None:
         answer, self._answer = self._answer, None

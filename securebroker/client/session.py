@@ -11,11 +11,13 @@ from typing import NamedTuple
 from msgspec import structs
 
 from ..errors import ConnectionFailed, Rejected, SecureBrokerError, Timeout
-from ..logs import log
+from ..logs import log, quoted
 from ..mqtt import packets as mqtt
 from ..mqtt.extensions import NOTICE_TOPIC, WHERE
 from ..mqtt.properties import NO_PROPERTIES, Properties
 from ..mqtt.reasons import Reason
+from ..topics import split_shared
+from .answers import UNREAD
 from .calls import Calls
 from .connection import Connection
 from .endpoint import Endpoint
@@ -23,7 +25,6 @@ from .faults import Dismissal, Interruption
 from .inbox import Inbox, identifier_of
 from .mailbox import Mailbox
 from .message import Message
-from .receipt import UNREAD
 from .requests import Request, Requests, completing
 
 FIRST_BACKOFF_S = 0.1
@@ -60,6 +61,7 @@ class Session:
         self._certain = True
         """No CONNACK has gone astray, which might have said that the session was lost."""
         self._subscribed: dict[str, Wish] = {}
+        self._durable_groups: set[str] = set()
         self._identifiers_work = True
         self._keeper: asyncio.Task[None] | None = None
         self._failure: SecureBrokerError | None = None
@@ -111,9 +113,8 @@ class Session:
             await asyncio.sleep(0)  # nothing was awaited, and a loop of these would starve the pings
         return request.answer.code if isinstance(request.answer, mqtt.Ack) else Reason.SUCCESS
 
-    def is_tapped(self, topic_filter: str) -> bool:
-        mailbox = self._inbox.mailboxes.get(topic_filter)
-        return bool(mailbox and mailbox.tap)
+    def mailbox_of(self, topic_filter: str) -> Mailbox | None:
+        return self._inbox.mailboxes.get(topic_filter)
 
     async def subscribe(
         self, wish: Wish, timeout: float | None, tap: Callable[[Message], None] | None = None
@@ -128,6 +129,10 @@ class Session:
                 mailboxes[0].tap = tap
             completing(answer)(error)
 
+        if (earlier := self._subscribed.get(topic_filter)) and dict(earlier.user).get(WHERE) != dict(wish.user).get(
+            WHERE
+        ):
+            log.warning("this client has one subscription to %s, and its where= now changes", quoted(topic_filter))
         self._inbox.expect(+1)
         try:
             await self._ask(request := Request(self._subscribe_packet(wish), done), answer, timeout)
@@ -146,6 +151,8 @@ class Session:
                 self._end_subscription(topic_filter, None)
             completing(answer)(error)
 
+        if topic_filter not in self._subscribed and any(split_shared(f)[1] == topic_filter for f in self._subscribed):
+            log.warning("unsubscribing from %s leaves no group; give group= too", quoted(topic_filter))
         await self._ask(Request(mqtt.Unsubscribe(0, [topic_filter]), done), answer, timeout)
 
     def check_usable(self) -> None:
@@ -158,6 +165,7 @@ class Session:
     def submitting(self, requests: list[Request]) -> Iterator[None]:
         """Those that have not been sent when the block ends never are."""
         self.check_usable()
+        self._inbox.demand.set()
         try:
             for request in requests:
                 self._requests.submit(request)
@@ -221,8 +229,8 @@ class Session:
 
     async def _await_sign_of_life(self) -> None:
         """A program that is stuck would only be given more messages to sit on."""
-        while not (self._inbox.is_awaited or self._requests.are_waiting):  # noqa: ASYNC110 - rare, and many sources
-            await asyncio.sleep(FIRST_BACKOFF_S)
+        if not (self._inbox.is_awaited or self._requests.are_waiting):
+            await self._inbox.demand.wait()
 
     async def _reconnect(self, backoff_s: float) -> tuple[Connection, float]:
         while True:
@@ -254,14 +262,15 @@ class Session:
         if not session_present:
             self._requests.session_lost()
         for topic_filter, (wanted, user) in self._subscribed.items():
-            if not (session_present and certain) and not self._requests.is_changing(topic_filter):
+            mailbox, is_kept = self._inbox.mailboxes[topic_filter], session_present and certain
+            if (mailbox.group or not is_kept) and not self._requests.is_changing(topic_filter):
                 # Retained messages come again only if the subscription really was gone.
                 renewed = self._subscribe_packet(
                     Wish(structs.replace(wanted, retain_handling=wanted.retain_handling or 1), user)
                 )
                 self._requests.submit(Request(renewed, partial(self._resubscribed, topic_filter)), first=True)
-            if not (session_present and certain and wanted.qos):
-                self._inbox.mailboxes[topic_filter].note_gap("the connection was down, and they may not have been kept")
+            if not (wanted.qos and (is_kept or topic_filter in self._durable_groups)):
+                mailbox.note_gap("the connection was down, and they may not have been kept")
         self._requests.connected(connection, session_present)
 
     def received(self, packet: mqtt.Packet) -> None:
@@ -281,6 +290,7 @@ class Session:
         with suppress(ValueError, LookupError, TypeError):  # one of a kind that a later broker may send
             content = notice.json()
             self.partitions[content["group"]] = frozenset(content["partitions"])
+            (self._durable_groups.add if content["durable"] else self._durable_groups.discard)(content["group"])
 
     def drained(self) -> None:
         self._requests.pump()
@@ -291,3 +301,4 @@ class Session:
         self._inbox.disconnected()
         self.calls.disconnected()
         self.partitions.clear()
+        self._inbox.demand.clear()

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from ..message import MEMORY_OVERHEAD_BYTES
 from ..mqtt.packets import Publish
 from ..topics import matches, split_shared
+from .answers import DONE, UNREAD, Answer, label_of
 from .mailbox import MAX_UNREAD_BYTES, Mailbox
 from .message import Message
-from .receipt import DONE, UNREAD, Answer, label_of
 
 
 @dataclass(slots=True, eq=False)

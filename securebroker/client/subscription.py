@@ -1,7 +1,9 @@
 """A subscription as a stream of messages, and when each of them is acknowledged."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from ..errors import ConnectionFailed
 from ..logs import quoted
@@ -26,6 +28,7 @@ class BaseSubscription:
         self._source = source
         self._mailbox = source.mailbox
         self._current: Message | None = None
+        self._in_hand: WeakKeyDictionary[object, list[Message]] = WeakKeyDictionary()
 
     @property
     def filter(self) -> str:
@@ -45,6 +48,18 @@ class BaseSubscription:
     def gaps(self) -> int:
         """How often messages may have been missed. The next message after each gap has `after_gap` set."""
         return self._mailbox.gaps
+
+    def _begin_loop(self, reader: object) -> list[Message]:
+        """Returns where the loop of this thread or task is to note its message.
+
+        A group's message that its last loop left unanswered is retried, or the rest of the key would overtake it.
+        """
+        self._finish(self._current)
+        for message in self._in_hand.get(reader, ()):
+            if message._label and message._answer and self._source.auto_ack:
+                message.retry(reason="its loop was left")
+        self._in_hand[reader] = []
+        return self._in_hand[reader]
 
     def _adopt(self, message: Message | None) -> Message | None:
         if message:
@@ -72,8 +87,9 @@ class AsyncSubscription(BaseSubscription):
 
     async def __aiter__(self) -> AsyncIterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
-        self._finish(self._current)
+        in_hand = self._begin_loop(asyncio.current_task() or self)
         while message := await self._take(None):
+            in_hand[:] = [message]
             try:
                 yield message
             except GeneratorExit:

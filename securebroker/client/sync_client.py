@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from ..errors import ConnectionFailed
 from ..loops import new_event_loop
 from .arguments import Topic, check_timeout, to_pairs
-from .async_client import AsyncClient, Patience, Receipt, Retained, not_connected
+from .async_client import AsyncClient, Patience, ReceiptFrom, Retained, not_connected
 from .endpoint import File
 from .exchanges import PublishResult
 from .message import Message, Will
@@ -75,8 +75,9 @@ class Subscription(BaseSubscription):
 
     def __iter__(self) -> Iterator[Message]:
         """Acknowledges each message when this loop asks for the next. Ends when the client is closed."""
-        self._finish(self._current)
+        in_hand = self._begin_loop(threading.current_thread())
         while message := self._take(None):
+            in_hand[:] = [message]
             try:
                 yield message
             except GeneratorExit:
@@ -193,7 +194,7 @@ class Client:
         content_type: str | None = None,
         response_topic: str | None = None,
         correlation_data: bytes | None = None,
-        receipt: Receipt = None,
+        receipt: ReceiptFrom = None,
         timeout: Patience = ...,
     ) -> None:
         """Sends bytes and str as they are, and anything else as JSON. Raises Rejected if the broker says no."""

@@ -76,7 +76,7 @@ class Limits:
         limits = (
             ("message", self.max_message_bytes, " bytes"),
             ("connections", self.max_connections, ""),
-            ("disk", self.max_disk_bytes, " bytes"),
+            ("disk", self.max_disk_bytes or "free space less a reserve", " bytes" * bool(self.max_disk_bytes)),
             ("session expiry", self.max_session_expiry_s, " s"),
             ("keep-alive", self.max_keepalive_s, " s"),
             ("dead letters", self.max_dead_letters, ""),

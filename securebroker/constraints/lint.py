@@ -46,6 +46,9 @@ def warnings_about(text: str, blocks: list[Block], constraints: Constraints) -> 
         yield from (f"{written.filter.place}: {doubt}" for doubt in _about_the_block(block))
         for rule in block.rules:
             yield from (f"{source}:{rule.line}: {rule.text}: {doubt}" for doubt in rule.validator.doubts)
+    for policy in (line for block in constraints.blocks for line in block.policies if line.name == "partitions"):
+        if constraints.partitions_for(policy.filter) is None:
+            yield f"{source}:{policy.line}: {policy.text} has no effect, as none of these topics has a key="
     yield from _contradictions(constraints)
 
 

@@ -60,6 +60,8 @@ class Outbox:
         self.replays: dict[str, Replay] = {}
         self.shares: list[Share] = []
         """Those of the groups that it is a member of, while it is connected."""
+        self.soloist: Share | None = None
+        """The last of them to have had a message that must be the only one in flight."""
         self.prefetch: int | None = None
         """A bound on the unacknowledged messages from its own backlog."""
         self._owner = owner
@@ -87,6 +89,7 @@ class Outbox:
 
     def remove_share(self, share: Share) -> None:
         self.shares = [each for each in self.shares if each is not share]
+        self.soloist = None if self.soloist is share else self.soloist
 
     @property
     def room(self) -> int:
@@ -191,10 +194,13 @@ class Outbox:
     def _take_turns(self) -> None:
         """Its own backlog and each group's get the first claim on the window in turn."""
         pumps = [self._send_new, *[share.pump for share in self.shares]]
-        self._turn = (self._turn + 1) % len(pumps)
-        for pump in pumps[self._turn :] + pumps[: self._turn]:
-            if self.room > 0:
-                pump()
+        first = self._turn % len(pumps)
+        for turn in (*range(first, len(pumps)), *range(first)):
+            if (room := self.room) <= 0:
+                return
+            pumps[turn]()
+            if self.room < room:
+                self._turn = turn + 1
 
     def _send_unsent(self, outlet: Outlet) -> None:
         window = self.window

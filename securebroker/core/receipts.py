@@ -41,7 +41,7 @@ class Receipts:
         if not matched:
             self._conclude(message.id, "nobody subscribes to it")
         elif len(own) > self._max_open:
-            self._conclude(next(iter(own)), f"a connection can wait for {self._max_open} receipts")
+            self._conclude(next(iter(own)), f"a connection can wait for {self._max_open} receipts", is_known=False)
 
     def note(self, subscriber: Subscriber, ids: Iterable[int], *, is_refusal: bool = False) -> None:
         for key in ids:
@@ -60,8 +60,8 @@ class Receipts:
             del self.open[key]
         self._last_matched = frozenset()
 
-    def _conclude(self, key: int, failure: str | None) -> None:
+    def _conclude(self, key: int, failure: str | None, *, is_known: bool = True) -> None:
         receipt = self.open.pop(key)
         del self._by_asker[receipt.asker][key]
         counts = {"matched": len(receipt.matched), "acknowledged": receipt.acknowledged}
-        receipt.notify({"ok": not failure, **counts, **({"error": failure} if failure else {})})
+        receipt.notify({"ok": not failure, **counts, **({"error": failure, "known": is_known} if failure else {})})

@@ -28,7 +28,7 @@ class Session:
         self.durable = durable
         self.expiry_s = saved.row.expiry_s
         self.left_at = saved.row.left_at
-        self.receipts = saved.receipts
+        self.unreleased = saved.receipts
         """Identifiers of the QoS 2 publishes that were accepted and await their PUBREL."""
         self.ledger = Ledger(saved.row.drops, self._note_trouble)
         self.outbox = Outbox(self, services, Window(saved.row.sequence, saved.flights))
@@ -66,12 +66,13 @@ class Session:
         """It depends on what the connection has shown, and not on the identity alone."""
         return self.outbox.outlet is not None and self.outbox.outlet.may_administer
 
-    def attach(self, outlet: Outlet) -> None:
+    def attach(self, outlet: Outlet, *, rejoins: bool) -> None:
+        """Unless it `rejoins` its groups, each has it for absent until it subscribes again."""
         self.left_at = None
         self.outbox.attach(outlet)
         for subscription in self.subscriptions.values():
             self._services.feeds.update(subscription, keeps=subscription.keeps, is_reading=True)
-        for member in self._members.values():
+        for member in self._members.values() if rejoins else ():
             self._groups.arrive(member)
         self.save_now()
 
@@ -137,7 +138,6 @@ class Session:
             self.outbox.replays[topic_filter] = unfinished._replace(interest=Interest.of(options).for_retained())
         else:
             self._put_in_force(topic_filter, options)
-            self._journal.after(self.outbox.pump)  # its prefetch may have grown
         if self.durable:
             self._journal.changes.subscriptions[self.id, topic_filter] = options
             self.save_now()
@@ -162,7 +162,9 @@ class Session:
     def _put_in_force(self, topic_filter: str, options: SubscriptionRow) -> None:
         self._set_options(topic_filter, options)
         if split_shared(topic_filter)[0]:
-            self._members[topic_filter] = self._groups.join(self, topic_filter, options)
+            self._members[topic_filter] = self._groups.join(
+                self, topic_filter, options, self._members.get(topic_filter)
+            )
             return
         feeds, interest = self._services.feeds, Interest.of(options)
         keeps = Keeps.NOTHING if not self.durable else Keeps.ALL if options.qos else Keeps.BUFFERED
@@ -183,6 +185,7 @@ class Session:
         if (options and options.prefetch) or (old and old.prefetch):
             own = (each.prefetch for name, each in self._options.items() if not split_shared(name)[0])
             self.outbox.prefetch = min(filter(None, own), default=None)
+            self._journal.after(self.outbox.pump)
 
     def whisper(self, message: Envelope) -> None:
         """Sends the broker's own QoS 0 message to this session alone, if it is connected and subscribes to it."""
@@ -195,21 +198,21 @@ class Session:
 
         A client that cannot be told of a refusal goes on with the exchange, and a repeat must not be recorded twice.
         """
-        if packet_id in self.receipts:
+        if packet_id in self.unreleased:
             return ACCEPTED
         [verdict] = self._services.dispatcher.publish([message], may_wait=True)
         if verdict.awaits is not None:
             return verdict
         if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):
-            self.receipts.add(packet_id)
+            self.unreleased.add(packet_id)
             self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
         return verdict
 
     def forget_receipt(self, packet_id: int) -> bool:
         """For a PUBREL. False if the identifier is unknown."""
-        if packet_id not in self.receipts:
+        if packet_id not in self.unreleased:
             return False
-        self.receipts.remove(packet_id)
+        self.unreleased.remove(packet_id)
         self._save_receipt(packet_id, None)  # or after a crash, the identifier's next message would be ignored
         return True
 

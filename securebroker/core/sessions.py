@@ -61,6 +61,7 @@ class Sessions:
         clean: bool,
         expiry_s: int | None,
         will: WillRow | None,
+        rejoins: bool = True,
     ) -> tuple[Session, bool]:
         """Returns the client's session, and whether it was there already. Raises Rejected if there is no room."""
         key = identity, client_id
@@ -78,7 +79,7 @@ class Sessions:
             self._add(next(self._services.ids), SavedSession(row), durable=expiry_s != 0)
         session = self._sessions[key]
         session.expiry_s = expiry_s
-        session.attach(outlet)
+        session.attach(outlet, rejoins=rejoins)
         self._set_will(session.id, will)  # which also cancels one that was waiting out its delay
         return session, present
 

@@ -17,7 +17,7 @@ def refusal_of_filter(topic_filter: str, identity: str, access: Access | None, m
     if (root := topic_filter.partition("/")[0]) in ("$SYS", "$CONTROL"):
         is_allowed = may_administer or topic_filter in PUBLIC_RESPONSE_TOPICS
         return None if is_allowed else Verdict(Reason.NOT_AUTHORIZED, f"{root}/ is for administrators")
-    for needed in dict.fromkeys([topics, topic_filter]) if access else ():
+    for needed in dict.fromkeys([topics, topic_filter]):
         if access and not access.may_subscribe(identity, needed):
             return not_granted(identity, "subscribe", needed)
     return None

@@ -1,5 +1,8 @@
 """The names by which a client asks for more than MQTT has. docs/extensions.md describes them."""
 
+# A user property of CONNECT.
+REJOIN = "rejoin-groups"
+
 # User properties of SUBSCRIBE. The SUBACK repeats the names of those that the broker knows.
 WHERE = "where"
 PREFETCH = "prefetch"
@@ -15,3 +18,4 @@ DELIVERY = "$delivery"
 
 NOTICE_TOPIC = "$CONTROL/notice"
 MAX_RETRY_AFTER_S = 30 * 86400
+MAX_REASON_CHARS = 500  # of a member's reason for a refusal; the rest is cut

@@ -21,6 +21,7 @@ from ..message import MEMORY_OVERHEAD_BYTES
 from ..mqtt import packets as mqtt
 from ..mqtt.decode import Decoder
 from ..mqtt.encode import encode
+from ..mqtt.extensions import REJOIN
 from ..mqtt.properties import Properties
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..topics import SHARE
@@ -212,6 +213,7 @@ class MqttAdapter:
                 clean=packet.clean_start,
                 expiry_s=grant.expiry_s,
                 will=grant.will,
+                rejoins=(REJOIN, "false") not in packet.properties.user,
             )
         except Rejected as refusal:
             self._faults.warning("refused the CONNECT from %s: %s", self._visitor.peer, refusal.reason)

@@ -14,8 +14,6 @@ from ..mqtt.properties import NO_PROPERTIES, Properties
 from ..mqtt.reasons import describe
 from ..store.interface import SubscriptionRow
 
-MAX_REASON_CHARS = 500  # of a member's reason for a refusal; the rest is cut
-
 _OF_SUBSCRIBE = (extensions.WHERE, extensions.PREFETCH, extensions.NOTICES)
 _RECEIPT = re.compile(r"(any|all):(.{0,64})", re.DOTALL)
 _SECONDS = re.compile(r"[0-9]{1,12}(\.[0-9]{0,20})?")
@@ -56,7 +54,7 @@ def understood(properties: Properties) -> Properties:
 
 def refusal_in(ack: Ack) -> Refusal:
     given = dict(ack.properties.user)
-    reason = printable(ack.properties.reason_string or describe(ack.code), MAX_REASON_CHARS)
+    reason = printable(ack.properties.reason_string or describe(ack.code), extensions.MAX_REASON_CHARS)
     retry_after_s = None
     if (asked := given.get(extensions.RETRY_AFTER)) is not None:  # a slip in the number must not cost the message
         retry_after_s = min(float(asked), extensions.MAX_RETRY_AFTER_S) if _SECONDS.fullmatch(asked) else 0

@@ -9,7 +9,7 @@ from ..core.delivery import Burst, Flight, Terms
 from ..message import Envelope
 from ..mqtt.encode import encode, encode_plain_publishes, encode_publish, encode_success
 from ..mqtt.packets import MAX_PACKET_ID, V5, Ack, ConnAck, Connect, Disconnect, FilterAck, PubRel
-from ..mqtt.properties import encode_property
+from ..mqtt.properties import NO_PROPERTIES, encode_property
 from ..mqtt.wire import MAX_VARINT
 
 MAX_ALIASES = 64  # in each direction; further topics go by name
@@ -33,13 +33,14 @@ class MqttOutput:
         self._explains = asked.request_problem_info != 0
 
     def answer(self, packet: Ack | FilterAck | ConnAck | Disconnect, reason: str = "") -> bytes:
-        """`packet`, with `reason` if the client wants it and it fits. [MQTT-3.1.2-29] [MQTT-3.4.2-2]"""
-        if reason and (self._explains or isinstance(packet, ConnAck | Disconnect)):
-            properties = structs.replace(packet.properties, reason_string=reason[:2000])
+        """`packet`, with `reason` and its user properties if the client wants them and they fit. [MQTT-3.1.2-29]"""
+        is_final = isinstance(packet, ConnAck | Disconnect)
+        if (reason or packet.properties.user) and (self._explains or is_final):
+            properties = structs.replace(packet.properties, reason_string=reason[:2000] or None)
             data = encode(structs.replace(packet, properties=properties), self.version)
             if len(data) <= self._max_packet_bytes:
                 return data
-        return encode(packet, self.version)
+        return encode(packet if is_final else structs.replace(packet, properties=NO_PROPERTIES), self.version)
 
     def burst(self, burst: Burst, terms: Terms) -> tuple[bytes, int]:
         """The packets for `burst`, and how many messages were left out as too large."""

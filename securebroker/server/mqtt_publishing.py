@@ -116,8 +116,8 @@ class MqttPublishing:
 
     def _check_receive_maximum(self, packet_id: int) -> None:
         """Only QoS 2 is held to it. Many clients ignore it, and at QoS 1 reading less is limit enough."""
-        receipts = self._session.receipts
-        if len(receipts) >= RECEIVE_MAXIMUM and packet_id not in receipts and self._is_v5:
+        unreleased = self._session.unreleased
+        if len(unreleased) >= RECEIVE_MAXIMUM and packet_id not in unreleased and self._is_v5:
             cause = f"more than {RECEIVE_MAXIMUM} QoS 2 publishes await their PUBREL"
             raise ProtocolError(cause, Reason.RECEIVE_MAXIMUM_EXCEEDED)
 

@@ -7,8 +7,10 @@ from msgspec import Struct
 
 from ..constraints import Constraints, Rule, RuleBlock, first_violation
 from ..constraints.fields import find
+from ..constraints.policy import PolicyLine
 from ..constraints.readers import read_json
 from ..core.verdicts import barred
+from ..logs import quoted
 from ..message import Envelope
 
 
@@ -67,8 +69,15 @@ def explain(constraints: Constraints, message: Envelope) -> Explanation:
             findings[id(rule)] = Finding(rule.line, rule.text, "ok", _remark(rule, message))
     blocks = [_block(block, message, findings) for block in constraints.blocks_for(message.topic)]
     lines = sorted(constraints.policy_lines_for(message.topic).values(), key=lambda policy: policy.line)
-    policies = [f"{policy.text} (line {policy.line})" for policy in lines]
+    policies = [f"{policy.text} (line {policy.line}){_key_found(policy, message)}" for policy in lines]
     return Explanation(first is None or first.rule.only_warns, first.reason if first else None, blocks, policies)
+
+
+def _key_found(policy: PolicyLine, message: Envelope) -> str:
+    if policy.name != "key" or not policy.value:
+        return ""
+    key = policy.value.of(message)
+    return f", which here is {'the topic' if key == message.topic else quoted(key)}"
 
 
 def _remark(rule: Rule, message: Envelope) -> str:

@@ -4,18 +4,21 @@ The tasks of one key that are with a member, or lined up for it, form a chain. T
 order is that a chain has a single member, and has to drain before the key moves to another.
 """
 
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable
 from operator import attrgetter
 
-from msgspec import Struct, field
+from msgspec import Struct
 
 from .task import Task
+
+MAX_ACTIVE = 256  # tasks of one key that are lined up or out; a retry has to call them all back
 
 _sequence_of = attrgetter("sequence")
 
 
-class Hand:
+class Hand(ABC):
     """What the dealer knows of a member."""
 
     def __init__(self) -> None:
@@ -28,17 +31,26 @@ class Hand:
     def load(self) -> int:
         return len(self.ready) + len(self.out)
 
+    @abstractmethod
+    def claim_solitude(self) -> bool:
+        """For a task that goes alone. Returns whether it can go now."""
+
 
 class Chain(Struct, gc=False):
     hand: Hand | None
     active: int = 0
     """How many of its tasks are lined up for `hand`, or out with it."""
-    is_halted: bool = False
-    """One has come back, and those behind it must not go ahead."""
-    waiting: list[Task] = field(default_factory=list)
+    returned: list[Task] | None = None
+    """Those that have come back. While there are any, the rest must not go ahead."""
+    waiting: deque[Task] | None = None
+    """Those behind all of these, in order."""
+
+    def halt(self, task: Task) -> None:
+        self.returned = self.returned or []
+        self.returned.append(task)
 
     def admits(self, hand: Hand) -> bool:
-        return hand is self.hand
+        return hand is self.hand and self.active < MAX_ACTIVE
 
 
 class Dealer:
@@ -76,29 +88,52 @@ class Dealer:
                     chain.hand = hand if chain.hand is hand else None  # a new `key=` can find one key at two
                     chain.active += 1
                     newest[task.key] = max(task.sequence, newest.get(task.key, 0))
-        undelivered = [task for task in tasks if not task.is_out]
-        for task in undelivered:
+        undelivered = []
+        for task in tasks:
+            if task.is_out:
+                continue
             if task.key in newest and task.sequence < newest[task.key]:
-                self._chains[task.key].is_halted = True
+                self._chains[task.key].halt(task)
+            else:
+                undelivered.append(task)
         self.deal(undelivered)
 
     def deal(self, tasks: Iterable[Task]) -> None:
-        chains, owners, dealt_to, eligible = self._chains, self._owners, self.dealt_to, self._eligible
+        chains, owners, dealt_to, is_plain = self._chains, self._owners, self.dealt_to, not self._eligible
         for task in tasks if self._hands else ():
             if (key := task.key) is None:
                 self._deal_loose(task)
                 continue
-            hand: Hand | None = owners[key % len(owners)]
-            if eligible and hand not in (allowed := eligible(task)):
-                hand = allowed[key % len(allowed)] if allowed else None
+            hand = owners[key % len(owners)] if is_plain else self._hand_for(task, key)
             if (chain := chains.get(key)) is None:
                 chain = chains[key] = Chain(hand)
-            if hand and chain.admits(hand) and not (chain.waiting or chain.is_halted or task.due):
+            if hand and not (chain.waiting or chain.returned or task.due) and chain.admits(hand):
                 chain.active += 1
                 hand.ready.append(task)
                 dealt_to[hand] = None
             else:
+                chain.waiting = chain.waiting or deque()
                 chain.waiting.append(task)
+
+    def _hand_for(self, task: Task, key: int) -> Hand | None:
+        hand = self._owners[key % len(self._owners)] if self._owners else None
+        if self._eligible and hand not in (allowed := self._eligible(task)):
+            return allowed[key % len(allowed)] if allowed else None
+        return hand
+
+    def _move_on(self, key: int, chain: Chain) -> None:
+        """Lines up those of a chain's tasks that can go now."""
+        waiting = chain.waiting = chain.waiting or deque()
+        if chain.returned and not chain.active:
+            waiting.extendleft(sorted(chain.returned, key=_sequence_of, reverse=True))
+            chain.returned = None
+        while waiting and not (chain.returned or waiting[0].due) and (hand := self._hand_for(waiting[0], key)):
+            chain.hand = chain.hand if chain.active else hand
+            if not chain.admits(hand):
+                return
+            chain.active += 1
+            hand.ready.append(waiting.popleft())
+            self.dealt_to[hand] = None
 
     def _deal_loose(self, task: Task) -> None:
         allowed = self._eligible(task) if self._eligible else self._hands
@@ -117,11 +152,11 @@ class Dealer:
         ready, chains = hand.ready, self._chains
         while ready and count > 0 and size > 0:
             task = ready.popleft()
-            if task.key is not None and (chain := chains[task.key]).is_halted:
-                chain.waiting.append(task)
+            if task.key is not None and (chain := chains[task.key]).returned:
+                chain.halt(task)
                 self.finish([task])
                 continue
-            if task.goes_alone and (drawn or hand.out):
+            if task.goes_alone and (not hand.claim_solitude() or drawn):
                 ready.appendleft(task)
                 break
             drawn.append(task)
@@ -139,19 +174,17 @@ class Dealer:
             if (key := task.key) is not None:
                 chain = chains[key]
                 chain.active -= 1
-                if not chain.active:
+                if chain.waiting or chain.returned:
+                    self._move_on(key, chain)
+                elif not chain.active:
                     del chains[key]
-                    if chain.waiting:
-                        self.deal(sorted(chain.waiting, key=_sequence_of))
 
     def take_back(self, task: Task) -> None:
         """For one that was drawn, and is to be delivered again."""
         if task.key is None:
             self.deal([task])
         else:
-            chain = self._chains[task.key]
-            chain.is_halted = True
-            chain.waiting.append(task)
+            self._chains[task.key].halt(task)
             self.finish([task])
 
     def release(self, task: Task) -> None:
@@ -159,6 +192,5 @@ class Dealer:
         task.due = 0
         if task.key is None:
             self.deal([task])
-        elif (chain := self._chains.get(task.key)) and not chain.active:
-            del self._chains[task.key]
-            self.deal(chain.waiting)
+        elif chain := self._chains.get(task.key):
+            self._move_on(task.key, chain)

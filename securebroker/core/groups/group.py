@@ -16,13 +16,16 @@ from ..later import Later
 from ..ledger import Drop, Ledger
 from ..outbox import TURN_BYTES
 from ..queues import Backlog, Keeps
+from ..quotas import KIB
 from ..services import Services
 from .dealer import Dealer, Hand
 from .member import Member
 from .roster import Roster
 from .task import Task
-from .tasks import Tasks
+from .tasks import Tasks, memory_of
 
+MIN_READ_AHEAD_BYTES = 256 * KIB  # which a group may hold, however much the others do
+SWEEP_INTERVAL_S = 0.5  # between two looks for expired messages among those read ahead
 TAKE = 256  # messages from the queue at a time, at most
 
 _topic_of, _lifetime_of, _message_of = attrgetter("topic"), attrgetter("lifetime"), attrgetter("message")
@@ -50,6 +53,7 @@ class Group:
         self._hungry: dict[Member, None] = {}
         """The members that may have room, the next to be served first."""
         self._out = 0
+        self._swept_at = -math.inf
         self._must_deal_anew = self._must_rekey = True
         self._is_loading = self._is_stalled = self._has_ended = False
         self._pump_later = Later(self.pump)
@@ -71,6 +75,11 @@ class Group:
     def queued(self) -> int:
         return self.subscription.count + len(self.tasks)
 
+    @property
+    def read_ahead_bytes(self) -> int:
+        """The memory of the tasks that no member has."""
+        return self.tasks.memory - memory_of([task for member in self.roster.present for task in member.out.values()])
+
     def report(self) -> str:
         stall = "; it holds all that it may of messages that cannot be delivered yet" * self._is_stalled
         return f"{self}: members online {len(self.roster.online)}, backlog {self.queued}, {self.ledger}{stall}"
@@ -78,13 +87,15 @@ class Group:
     def offer(self, burst: Burst, interest: Interest) -> None:
         raise AssertionError("a group queues its QoS 0 messages too")
 
-    def regroup(self, *, where: str | None = None, has_new_policies: bool = False) -> None:
+    def regroup(self, *, has_new_policies: bool = False) -> None:
         """For after any change to its members, their grants, its durability or the constraints."""
         self.roster.review()
         self._hungry = dict.fromkeys(self.roster.online)
         self._is_stalled = False
         self._must_deal_anew, self._must_rekey = True, self._must_rekey or has_new_policies
         is_reading = bool(self.roster.online) or not self.durable
+        stayers = (member.options.where for member in self.roster.members if not member.has_left)
+        where = next(stayers, "" if self.is_kept else self.where)
         self._services.feeds.update(self.subscription, keeps=self._keeps, is_reading=is_reading, where=where)
         if not is_reading:
             self.backlog.sleep()
@@ -101,12 +112,15 @@ class Group:
 
     def purge(self) -> int:
         """Drops all that no member has. Returns how many that were."""
-        waiting = [task for task in self.tasks if not task.is_out]
-        self.tasks.remove(waiting)
-        self.ledger.drop(Drop.PURGED, len(waiting))
-        self._must_deal_anew = True
+        count = self._drop([task for task in self.tasks if not task.is_out], Drop.PURGED) + self.subscription.purge()
         self.save_now()
-        return len(waiting) + self.subscription.purge()
+        return count
+
+    def _drop(self, waiting: list[Task], why: Drop) -> int:
+        self.tasks.remove(waiting)
+        self.ledger.drop(why, len(waiting))
+        self._must_deal_anew |= bool(waiting)
+        return len(waiting)
 
     def tick(self, now: float) -> None:
         is_due = False
@@ -118,14 +132,24 @@ class Group:
                 self._dealer.release(task)
         for member in [member for member in self.roster.present if member.out]:
             self._check_silence(member, now)
-        if is_due or self._is_stalled:
+        if (
+            len(self.tasks) > self._out
+            and self.subscription.is_mortal
+            and abs(now - self._swept_at) >= SWEEP_INTERVAL_S
+        ):
+            self._swept_at = now
+            self._drop([t for t in self.tasks if not t.is_out and t.message and t.message.expired(now)], Drop.EXPIRED)
+        if is_due or self._is_stalled or self._must_deal_anew:
             self.pump()
+        for member in [each for each in self.roster.online if each.holder.outbox.soloist]:
+            self.serve(member)  # the task that it stood back for may have gone to another
         if self.tasks.is_loaded and not self.roster.present:
             self.tasks.unload()
 
     def _check_silence(self, member: Member, now: float) -> None:
         outlet, oldest = member.holder.outbox.outlet, next(iter(member.out.values()), None)
         if outlet and oldest and (limit := self._policy(oldest).ack_timeout_s) and member.silent_for(now) >= limit:
+            member.timed_out_s = limit
             outlet.dismiss(f"it left a message of {self} unanswered for {limit} s; see ack_timeout")
 
     # From the queue to the members
@@ -157,7 +181,8 @@ class Group:
         """How many more messages to take. Those for a busy member have to be got past, to reach the others'."""
         quotas, waiting = self._services.quotas, len(self.tasks) - self._out
         most = min(quotas.max_read_ahead, self.roster.max_queued or quotas.max_read_ahead)
-        is_large = self.tasks.memory >= quotas.max_read_ahead_bytes or not self._may_hoard()
+        max_bytes = quotas.max_read_ahead_bytes if self._may_hoard() else MIN_READ_AHEAD_BYTES
+        is_large = self.tasks.memory >= max_bytes and self.read_ahead_bytes >= max_bytes
         was_stalled, self._is_stalled = self._is_stalled, waiting >= most or (waiting > 0 and is_large)
         if self._is_stalled and not was_stalled and not self._out:
             self._note_trouble()
@@ -207,6 +232,8 @@ class Group:
             messages = [task.message for task in self.tasks if task.message]
             for task, key in zip(self.tasks, self._keys_of(messages), strict=True):
                 task.key = key
+                if task.failures and not task.is_out:  # how it failed is not saved, and the limit may be new
+                    task.goes_alone = self._chances_left(task) <= 1
         self._must_deal_anew = self._must_rekey = False
         roster = self.roster
         hands: list[Hand] = list(roster.online)
@@ -249,6 +276,7 @@ class Group:
         """For the end of a member's connection. Only its oldest task counts as failed, as that was most likely in
         hand. Lest that be wrong, a task's last delivery after such a loss is made alone.
         """
+        how = f"was silent for {member.timed_out_s} s" if member.timed_out_s else "went without answering"
         tasks = member.abandon()
         self._out -= len(tasks)
         self._must_deal_anew = True
@@ -256,9 +284,7 @@ class Group:
             self.tasks.charge(oldest := tasks[0])
             oldest.goes_alone = self._chances_left(oldest) == 1
             if self._chances_left(oldest) <= 0:
-                self._give_up(
-                    oldest, Reason.UNSPECIFIED_ERROR, f"{self._spent(oldest)}; {member} went without answering"
-                )
+                self._give_up(oldest, Reason.UNSPECIFIED_ERROR, f"{self._spent(oldest)}; {member} {how}")
             self.save_soon()
 
     def _after_answer(self, member: Member) -> None:

@@ -17,7 +17,7 @@ class Groups:
     def __init__(self, services: Services, constraints: Constraints) -> None:
         self.is_stopping = False
         """The broker is ending the connections, so no delivery has failed."""
-        self.notes = ThrottledLog("groups were made or ended")
+        self.notes = ThrottledLog("remarks on groups")
         self._services = services
         self._constraints = constraints
         self._groups: dict[str, Group] = {}
@@ -44,6 +44,8 @@ class Groups:
                 group.is_kept = group.durable = True
                 group.save_now()
         for group in list(self):
+            if group.is_kept and group.name not in self._declared and (queued := group.queued):
+                self.notes.warning("the constraints no longer name %s; it keeps its backlog of %d", group, queued)
             group.roster.enforce(constraints)
             self._settle(group, has_new_policies=True)
 
@@ -52,7 +54,7 @@ class Groups:
             group.regroup()
 
     def tick(self, now: float) -> None:
-        self._memory = sum(group.tasks.memory for group in self)
+        self._memory = sum(group.read_ahead_bytes for group in self)
         for group in list(self):
             group.tick(now)
             if self._is_due_to_change(group) and self._groups.get(group.name) is group:
@@ -65,27 +67,33 @@ class Groups:
         if (group := self._groups.get(name)) is None:
             limit = self._services.quotas.max_groups
             return Verdict(Reason.QUOTA_EXCEEDED, f"there are {limit} groups") if len(self._groups) >= limit else None
-        if where != group.where and group.roster.online.keys() - {member}:
+        if where == group.where:
+            return None
+        if any(not other.has_left for other in group.roster.members if other is not member):
             theirs = f"where={quoted(group.where)}" if group.where else "no content filter"
-            cause = f"the members of {group} share one queue, and those online have {theirs}; use the same"
-            return Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, cause)
-        return None
+            cause = f"the members of {group} share one queue, and the others have {theirs}; use the same"
+        elif where and group.is_kept:
+            cause = f"the constraints name {group}, so it takes every message; for a content filter, use another"
+        else:
+            return None
+        return Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, cause)
 
-    def join(self, holder: Holder, name: str, options: SubscriptionRow) -> Member:
-        """Also for one that is a member already, and has new options."""
+    def join(self, holder: Holder, name: str, options: SubscriptionRow, member: Member | None) -> Member:
+        """Also for one that is a `member` already, or that has left and still holds messages."""
         if (group := self._groups.get(name)) is None:
             group = self._create(name, options.where)
             self._warn_of_namesake(name)
-        is_present = holder.outbox.outlet is not None
-        members = group.roster.present if is_present else ()
-        if (member := next((each for each in members if each.holder is holder), None)) is None:
+        member = member or next((each for each in group.roster.present if each.holder is holder), None)
+        if member is None:
             member = Member(group, holder, options, self._services.quotas.default_prefetch)
             group.roster.members[member] = None
         member.options, member.has_left, member.partitions = options, False, None
         group.durable |= holder.durable
-        if is_present:
+        if holder.outbox.outlet:
+            if group.durable and not options.qos:
+                self.notes.warning("%s is in %s at QoS 0, so what is sent to it and not handled is lost", member, group)
             self._enter(member, group)
-            self._settle(group, where=options.where)
+            self._settle(group)
             group.save_now()
         return member
 
@@ -111,6 +119,7 @@ class Groups:
     def leave(self, member: Member) -> None:
         """It may still answer for what it holds, as MQTT asks. [MQTT-3.10.4-3]"""
         group, member.has_left = self._groups[member.group.name], True
+        member.tell_partitions([])
         if not member.out:
             group.roster.remove(member)
         self._settle(group)
@@ -141,7 +150,7 @@ class Groups:
         is_disowned = group.is_kept and group.name not in self._declared
         return (is_disowned or roster.partition_count != roster.wanted_count) and not group.queued
 
-    def _settle(self, group: Group, *, where: str | None = None, has_new_policies: bool = False) -> None:
+    def _settle(self, group: Group, *, has_new_policies: bool = False) -> None:
         """Ends a group that nothing keeps, or else brings it up to date."""
         roster, is_declared = group.roster, group.name in self._declared
         if self._is_due_to_change(group) and not group.queued:
@@ -150,7 +159,7 @@ class Groups:
         if not roster.members and not group.is_kept:
             self._end(group)
             return
-        group.regroup(where=where, has_new_policies=has_new_policies)
+        group.regroup(has_new_policies=has_new_policies)
         # One that the constraints no longer name keeps its backlog, and gets no more until somebody joins.
         is_wanted = is_declared or any(not member.has_left for member in roster.members)
         self._services.feeds.set_paused(group.subscription.feed, not is_wanted)

@@ -1,6 +1,7 @@
 """A session's place in a group."""
 
 import math
+from itertools import islice
 from typing import Protocol
 
 from msgspec import structs
@@ -28,6 +29,7 @@ class Team(Protocol):
     """What a member needs of its group."""
 
     name: str
+    durable: bool
 
     def serve(self, member: "Member") -> None: ...
 
@@ -48,7 +50,10 @@ class Member(Hand):
         """It has unsubscribed, and stays only until it has answered for what it holds."""
         self.partitions: list[int] | None = None
         """None until it has been told, on this connection."""
+        self.timed_out_s: int | None = None
+        """The `ack_timeout` for which its connection is being ended."""
         self._default_prefetch = default_prefetch
+        self._was_told_durable = False
         self._last_of_key: dict[int, int] = {}
         self._watched: int | None = None
         self._watched_since = 0.0
@@ -59,11 +64,23 @@ class Member(Hand):
     @property
     def room(self) -> int:
         outbox = self.holder.outbox
-        if outbox.outlet is None or (len(self.out) == 1 and next(iter(self.out.values())).goes_alone):
+        if outbox.outlet is None or (outbox.soloist and self._must_stand_back(outbox.soloist)):
             return 0
         window = outbox.outlet.window
         prefetch = self.options.prefetch or (self._default_prefetch if window == MAX_PACKET_ID else window)
         return min(outbox.room, prefetch - len(self.out))
+
+    def claim_solitude(self) -> bool:
+        """On the whole connection, as a message of any other group could be what ends it."""
+        outbox = self.holder.outbox
+        outbox.soloist = self
+        return not any(flight.share for flight in outbox.window.flights.values())
+
+    def _must_stand_back(self, soloist: object) -> bool:
+        assert isinstance(soloist, Member)
+        if any(task.goes_alone for task in islice(soloist.out.values(), 1)):
+            return True
+        return soloist is not self and bool(soloist.ready) and soloist.ready[0].goes_alone
 
     def deliver(self, tasks: list[Task]) -> None:
         outbox, out = self.holder.outbox, self.out
@@ -87,16 +104,19 @@ class Member(Hand):
         flight.message = structs.replace(flight.message, properties=flight.message.properties + label)
 
     def tell_partitions(self, partitions: list[int]) -> None:
-        if partitions != self.partitions:
-            self.partitions = partitions
+        if (partitions, self.group.durable) != (self.partitions, self._was_told_durable):
+            self.partitions, self._was_told_durable = partitions, self.group.durable
             if self.options.wants_notices:
-                self.holder.outbox.notify({"group": self.group.name, "partitions": partitions})
+                self.holder.outbox.notify(
+                    {"group": self.group.name, "durable": self.group.durable, "partitions": partitions}
+                )
 
     def abandon(self) -> list[Task]:
         """For the end of its connection. Returns what it held, oldest first."""
         tasks, self.out = list(self.out.values()), {}
         self._last_of_key.clear()
-        self.partitions = self._watched = None
+        self.ready.clear()
+        self.partitions = self._watched = self.timed_out_s = None
         for task in tasks:
             task.is_out = False
         return tasks

@@ -8,6 +8,12 @@ from ...message import MEMORY_OVERHEAD_BYTES, Envelope
 from ...store.interface import Changes, FlightRow, Store
 from .task import Task
 
+TASK_BYTES = 2 * MEMORY_OVERHEAD_BYTES  # what one costs in memory beyond its message's size
+
+
+def memory_of(tasks: list[Task]) -> int:
+    return sum(task.size for task in tasks) + len(tasks) * TASK_BYTES
+
 
 class Tasks:
     def __init__(self, saved: Iterable[FlightRow]) -> None:
@@ -28,7 +34,7 @@ class Tasks:
 
     @property
     def memory(self) -> int:
-        return (self.bytes + len(self._all) * 2 * MEMORY_OVERHEAD_BYTES) * self.is_loaded
+        return (self.bytes + len(self._all) * TASK_BYTES) * self.is_loaded
 
     def add(self, messages: list[Envelope], sizes: list[int], keys: list[int | None]) -> list[Task]:
         sequences = range(self._sequence, self._sequence + len(messages))

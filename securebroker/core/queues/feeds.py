@@ -56,6 +56,10 @@ class Subscription:
             cursor.count_drops()
         return sum(cursor.count for cursor in self.cursors.values())
 
+    @property
+    def is_mortal(self) -> bool:
+        return any(stream.is_mortal for stream in self.cursors)
+
     def purge(self) -> int:
         count = self.count
         for cursor in self.cursors.values():

@@ -48,7 +48,7 @@ class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
             and self.reason in letter.reason
             and self.kind in (None, letter.kind)
             and (self.kinds is None or letter.kind in self.kinds)
-            and self.group in (None, letter.group, split_shared(letter.group)[0])
+            and self.group in (None, letter.group or None, split_shared(letter.group)[0])
             and (self.within_s is None or now - message.received <= self.within_s)
         )
 

@@ -141,15 +141,18 @@ def _row(queue: Queue, oldest: float | None, now: float) -> dict[str, Any]:
         "retrying": sum(bool(task.due) for task in queue.tasks),
         "partitions": roster.partition_count if roster.is_sticky else None,
         "member_count": len(roster.members),
-        "members": [_member(member, member in roster.online) for member in [*roster.present, *absent[:MAX_LISTED]]],
+        "members": [_member(member, queue) for member in [*roster.present, *absent[:MAX_LISTED]]],
     }
 
 
-def _member(member: Member, is_online: bool) -> dict[str, Any]:
+def _member(member: Member, group: Group) -> dict[str, Any]:
+    is_online, is_present = member in group.roster.online, member in group.roster.present
+    state = "online" if is_online else "absent" if not is_present else "leaving" if member.has_left else "not allowed"
     return {
         "client_id": member.holder.client_id,
         "identity": member.holder.identity,
         "online": is_online,
+        "state": state,
         "unacknowledged": len(member.out),
         "partitions": member.partitions or [],
     }

@@ -1,4 +1,4 @@
-"""A delivery that the broker is owed an answer to."""
+"""Deliveries that the broker is owed an answer to, and the answers that a client can give."""
 
 import re
 from dataclasses import dataclass
@@ -50,7 +50,7 @@ def label_of(packet: Publish) -> Label | None:
 
 
 @dataclass(slots=True, eq=False)
-class Receipt:
+class Delivery:
     packet: Publish
     label: Label | None
     answer: Answer = DONE
