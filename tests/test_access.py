@@ -1,6 +1,7 @@
 """access.ini."""
 
 import re
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -13,7 +14,7 @@ from securebroker import ConfigError
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.packets import V5
 from securebroker.security.access import Access
-from securebroker.topics import covers
+from securebroker.topics import covers, matches
 
 FILE = Path("access.ini")
 OWNER = "[#] {\npublish=owner\nsubscribe=owner, other\n}\n"
@@ -310,3 +311,11 @@ def test_a_topic_that_may_be_read_may_be_subscribed_to_by_any_filter_for_it(gran
     assert own != [True, False] or (
         access.may_subscribe(identity, "#") and access.may_subscribe(identity, f"{topic}/#")
     )
+
+
+@given(FILTERS, FILTERS, FILTERS.map(lambda text: text.replace("{id}", "a")), st.sampled_from(["a", "b", "a/b"]))
+def test_filter_that_is_granted_as_a_whole_has_no_topic_that_is_not(granted, skipped, wanted, identity):
+    access = Access(f"[{granted}] {{\nsubscribe=*\nexcept={skipped}\n}}", "access")
+    topics = ["/".join(levels) for count in (1, 2, 3) for levels in product("abc", repeat=count)]
+    barred = [t for t in topics if matches(wanted, t) and not access.permit("subscribe", t).admits(identity)]
+    assert not (barred and access.may_read_all(identity, wanted))

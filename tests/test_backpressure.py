@@ -65,6 +65,49 @@ def test_qos_0_that_can_wait_no_longer_is_a_dead_letter(clock, start, connect, a
     assert letter["payload"] == "second" and reason in letter["reason"]
 
 
+def test_held_status_does_not_overwrite_its_client_s_will(clock, start, connect):
+    broker = start(rules(rate="1/s"))
+    device = connect(broker, will=mqtt.Will("t", b"offline", 0, True))
+    for topic, payload in (("t", b"booting"), ("t", b"online"), ("other", b"last")):
+        device.publish(topic, payload, qos=0, retain=True)
+    device.vanish()
+    (subscriber := connect(broker)).subscribe("+")
+    clock.advance(1)
+    assert subscriber.payloads(2) == [b"offline", b"last"]
+
+
+def test_ttl_runs_from_when_a_held_message_is_accepted(clock, start, connect):
+    broker = start(rules(rate="1/m", ttl="5s"))
+    (subscriber := connect(broker)).subscribe("t")
+    pipeline(connect(broker), numbers(2))
+    subscriber.receive()
+    clock.advance(60)
+    assert subscriber.receive().properties.message_expiry == 5
+
+
+def test_client_that_has_left_a_blocked_lane_does_not_wait_behind_others(start, connect, leave):
+    leave(broker := start(rules("t", overflow="block", max_queued=1)))
+    pipeline(first := connect(broker), numbers(2))
+    codes(first, 1)
+    pipeline(second := connect(broker, "second"), numbers(1))
+    pipeline(second, numbers(1), "free", qos=0)
+    second.disconnect()
+    assert connect(broker, "second").publish("free").code == 0x10
+
+
+def test_client_that_is_neither_read_nor_moving_meets_its_keep_alive(start, connect, leave):
+    leave(broker := start(rules(overflow="block", max_queued=1), max_held_bytes=1))
+    pipeline(publisher := connect(broker, keep_alive=1), numbers(2))
+    assert (codes(publisher, 1), publisher.expect(mqtt.Disconnect).code) == ([0], 0x97)
+
+
+def test_refused_messages_cannot_fill_max_disk(start, connect, leave):
+    leave(broker := start(switches="--max-disk 2MiB"))
+    publisher = connect(broker)
+    assert {publisher.publish("$SYS/x", bytes(50_000)).code for _ in range(60)} == {0x87}
+    assert wait_until(lambda: publisher.publish("t").code == 0)
+
+
 def test_held_message_is_warned_of_once(clock, start, connect, admin_of):
     broker = start(rules(rate="1/s", type="bool", mode="warn"))
     pipeline(publisher := connect(broker), numbers(2))

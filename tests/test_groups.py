@@ -462,6 +462,21 @@ def test_joining_and_each_delivery_take_both_grants(tmp_path, cleanup, connect, 
     assert join(broker).receive().topic == "t/b"
 
 
+def test_what_a_wide_subscription_may_not_read_does_not_fill_its_lane(cleanup, connect, leave):
+    Named.count = 0
+    grants = "[#] { publish=* }\npublic { subscribe=* }\n[#] { subscribe=m1 }"
+    broker = Broker(f"{__name__}.Named -p 0", constraints=rules(overflow="reject", max_queued=2), access=grants)
+    leave(cleanup.enter_context(broker), "away", "#")
+    connect(broker, "reader", durable=True).subscribe("#")
+    publisher = connect(broker)
+    publisher.publish("public", b"kept")
+    assert {publisher.publish("orders").code for _ in range(10)} == {0}
+    broker.stop()
+    broker.start()
+    Named.count = 0
+    assert connect(broker, "away", durable=True).payloads(1) == [b"kept"]
+
+
 @given(st.integers(1, 300), st.lists(st.sets(st.integers(0, 12), min_size=1), min_size=1, max_size=6))
 def test_partitions_are_spread_evenly_and_as_few_move_as_can(count, rosters):
     owners = [None] * count

@@ -26,7 +26,7 @@ from securebroker.store.sqlite import SqliteStore
 
 SESSION = SessionRow("me", "'); DROP TABLE session; --", None, 5.0, 9, {"expired": 2})
 GROUP = GroupRow("$share/g/a/#", "x", 16, True, {"purged": 1})
-STREAM = StreamRow("a/#", "x", Lane("a/#", 5, None, Overflow.DROP_NEWEST, True), True)
+STREAM = StreamRow("a/#", "x", Lane("a/#", 5, None, Overflow.DROP_NEWEST, True), True, "me")
 CURSOR = CursorRow(2, 20, (Gap(3, 5, 30, 50),), Intake.FULL)
 SUBSCRIPTION = SubscriptionRow(2, True, True, 7, 70, "x", 9, True)
 

@@ -143,6 +143,22 @@ def test_changing_the_filter_keeps_the_backlog(broker, connect, queue_of):
     assert connect(broker, "away", durable=True).payloads(len(expected)) == expected
 
 
+def test_earlier_backlogs_are_bounded_and_safe_from_the_traffic_of_others(start, connect, leave, queue_of):
+    broker = start(rules(max_queued=3))
+    leave(broker, "other", user={"where": "temp > `0`"})
+    subscriber, publisher = connect(broker, "s", durable=True, receive_maximum=1), connect(broker)
+    subscriber.subscribe("plug")
+    publisher.publish("plug")
+    subscriber.expect(mqtt.Publish)
+    for n in range(5):
+        assert subscriber.subscribe("t", user={"where": f"temp > `{n}`"}).codes == [1]
+        publisher.publish("t", *temps(50))
+    assert subscriber.subscribe("t").codes == [0x97]
+    for _ in range(10):
+        publisher.publish("t", *temps(1))
+    assert (queue_of(broker, "s")["backlog"], queue_of(broker, "s")["drops"]) == (6, {})
+
+
 def test_members_share_one_filter_and_a_group_of_the_constraints_takes_none(start, client):
     broker = start(rules("t", groups="named"))
     first, second = client(broker, session="away"), client(broker)

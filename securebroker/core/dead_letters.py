@@ -19,6 +19,7 @@ SYNCS_PER_TICK = 10
 FLUSH_BYTES = MIB  # letters that are written without waiting for the tick's end
 MAX_UNWRITTEN_BYTES = 16 * MIB  # further letters are dropped, and counted, until the disk catches up
 CUT_PAYLOAD_BYTES = KIB  # what is kept of a payload that would take over half of the allowance
+DISK_SHARES = 8  # each kind may take one of these of --max-disk, or refused messages could keep the store full
 ROW_BYTES = 64  # what a letter takes on disk beyond its texts
 
 
@@ -26,8 +27,10 @@ class DeadLetters:
     def __init__(self, journal: Journal, disk: Disk, quotas: Quotas) -> None:
         self._disk = disk
         self._journal = journal
-        self._bounds = quotas.max_dead_letters, quotas.max_dead_letter_bytes
-        self._max_size = (quotas.max_dead_letter_bytes or math.inf) / 2
+        share = quotas.max_disk_bytes and (quotas.max_disk_bytes // DISK_SHARES or 1)
+        max_bytes = min(filter(None, (quotas.max_dead_letter_bytes, share)), default=None)
+        self._bounds = quotas.max_dead_letters, max_bytes
+        self._max_size = (max_bytes or math.inf) / 2
         self._syncs_left = MAX_SYNCS
         self._start_afresh()
         journal.defer(self)  # the bounds may be lower than in the last run

@@ -14,7 +14,6 @@ class Disk:
     def __init__(self, journal: Journal, max_bytes: int | None) -> None:
         self.refusal = ""
         """What a publisher is told while it `is_full`."""
-        self.space = Space(0, 0)
         self.changes = ThrottledLog("times the store became full")
         self._journal = journal
         self._max_bytes = max_bytes or math.inf
@@ -41,7 +40,6 @@ class Disk:
         self._is_measuring = False
 
     def note(self, space: Space, spent: int = 0) -> None:
-        self.space = space
         within_limit = self._max_bytes - space.used
         self._allowed = spent + min(within_limit, space.free)
         if within_limit <= space.free:

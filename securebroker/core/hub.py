@@ -43,7 +43,7 @@ class Hub:
         self.journal = Journal(store)
         self.disk = Disk(self.journal, quotas.max_disk_bytes)
         self.streams = Streams(self.journal, self.disk, quotas)
-        self._feeds = Feeds(self.streams, self.journal, constraints)
+        self._feeds = Feeds(self.streams, self.journal, constraints, access)
         self._expiry = Expiry(self.streams, self.journal, clock)
         self._reports = Reports()
         self.retained = Retained(self.journal, quotas)
@@ -67,6 +67,7 @@ class Hub:
             self.streams,
             self._feeds,
             self.dispatcher,
+            self.waiting,
             self.dead_letters,
             self.receipts,
             self._reports,
@@ -94,6 +95,7 @@ class Hub:
         self.dispatcher.enforce(constraints)
         self._feeds.enforce(constraints)
         self.groups.enforce(constraints)
+        self.waiting.reconsider()
         withheld, deadline, at_least = 0, time.monotonic() + SURVEY_S, ""
         for message in self.retained.matching("#"):
             withheld += bool(message and self.dispatcher.objection_to(message))
@@ -105,7 +107,9 @@ class Hub:
 
     async def admit(self, access: Access | None) -> list[str]:
         self.dispatcher.admit(access)
+        self._feeds.admit(access)
         self.groups.review_access()
+        self.waiting.reconsider()
         return []
 
     def tick(self) -> None:

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterator
 from functools import partial
 from itertools import groupby
@@ -62,8 +62,8 @@ class Outbox:
         """Those of the groups that it is a member of, while it is connected."""
         self.soloist: Share | None = None
         """The last of them to have had a message that must be the only one in flight."""
-        self.prefetch: int | None = None
-        """A bound on the unacknowledged messages from its own backlog."""
+        self._prefetches: Counter[int] | None = None
+        """Those of its own subscriptions. The lowest bounds the unacknowledged messages from its backlog."""
         self._owner = owner
         self._services = services
         self._ledger = owner.ledger
@@ -86,6 +86,15 @@ class Outbox:
         self.backlog.sleep()
         self.window.settle([key for key, flight in self.window.flights.items() if flight.share])
         self._services.receipts.forget(self)
+
+    def change_prefetch(self, before: int | None, after: int | None) -> None:
+        """Of one subscription."""
+        self._prefetches = self._prefetches or Counter()
+        self._prefetches.update(filter(None, [after]))
+        self._prefetches.subtract(filter(None, [before]))
+        if before and not self._prefetches[before]:
+            del self._prefetches[before]
+            self._pump_later()
 
     def remove_share(self, share: Share) -> None:
         self.shares = [each for each in self.shares if each is not share]
@@ -224,9 +233,9 @@ class Outbox:
 
     def _send_new(self) -> None:
         window, count, room = self.window, self.room, self.room_bytes
-        if self.prefetch:
+        if self._prefetches:
             own = sum(not flight.share for flight in window.flights.values()) if self.shares else len(window.flights)
-            count = min(count, self.prefetch - own)
+            count = min(count, min(self._prefetches) - own)
         flights: list[Flight] = []
         taken = False
         while count > 0 and room > 0 and (run := self._next_run(count, room)):

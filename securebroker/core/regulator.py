@@ -8,8 +8,9 @@ from operator import attrgetter
 from msgspec import structs
 
 from ..constraints import Lane, Overflow, Rate
+from ..constraints.policy import MAX_SECONDS
 from ..logs import ThrottledLog, quoted
-from ..message import Envelope
+from ..message import Envelope, sizes
 from ..mqtt.properties import decode_forwarded, encode_forwarded, encode_property
 from ..mqtt.reasons import Reason
 from ..topics import split_shared
@@ -30,6 +31,7 @@ class Regulator:
         self._disk = disk
         self._clock = clock
         self._run_bytes = 0
+        """The size of the messages that are `ahead`."""
         self._buckets: dict[tuple[Rate, str], tuple[float, float]] = {}
         """For each rate and identity, how many messages it might send, and as of when. A full one is left out."""
         self._reported: set[Stream] = set()
@@ -41,25 +43,26 @@ class Regulator:
         One that may not wait is held to no rate, and is refused where another would be slowed.
         """
         policy, feeds = route.policy, route.feeds if message.qos else route.qos0_feeds
-        if policy.ttl_s and (message.lifetime is None or message.lifetime > policy.ttl_s):
-            message.lifetime = policy.ttl_s
         if policy.stamps_sender:
             message.properties = stamped(message)
         if self._disk.is_full and _needs_disk(message, feeds, policy.lane):
             return Verdict(Reason.QUOTA_EXCEEDED, self._disk.refusal)
-        size = len(message.payload) + len(message.topic) + len(message.properties) + (ahead and self._run_bytes)
+        size = sizes([message])[0] + (self._run_bytes if ahead else 0)
         if policy.lane.holds_back:
             for feed in feeds:
                 if not (stream := self._feeds.stream_for(feed, policy.lane)).has_room(ahead + 1, size):
                     return self._find_full(stream, ahead, may_wait=may_wait)
         if policy.rate and may_wait and not self._take_token(policy.rate, message.sender):
             return Verdict(Reason.MESSAGE_RATE_TOO_HIGH, awaits=(policy.rate, message.sender))
+        if policy.ttl_s:  # from now, however long it has been held up
+            ttl_s = min(policy.ttl_s + max(0, round(self._clock() - message.received)), MAX_SECONDS)
+            message.lifetime = ttl_s if message.lifetime is None else min(message.lifetime, ttl_s)
         self._run_bytes = size
         return None
 
     def _find_full(self, stream: Stream, ahead: int, *, may_wait: bool) -> Verdict:
         lane = stream.lane
-        is_by_count = not stream.has_room(ahead + 1, -stream.end_offset)
+        is_by_count = not lane.holds(stream.most_queued + ahead + 1, 0)
         limit = f"max_queued={lane.max_count}" if is_by_count else f"max_queued_bytes={lane.max_bytes}"
         if stream not in self._reported:
             self._reported.add(stream)
@@ -67,7 +70,7 @@ class Regulator:
                 (c for c in stream.cursors if not c.intake), key=attrgetter("count" if is_by_count else "bytes")
             )
             outcome = "slowed" if lane.overflow is Overflow.BLOCK else "refused"
-            where = fullest.reader, quoted(split_shared(stream.filter)[1]), limit, outcome
+            where = fullest.reader, quoted(split_shared(stream.source.filter)[1]), limit, outcome
             self.reports.warning("the queue of %s for %s is full (%s), so its publishers are %s", *where)
         if lane.overflow is Overflow.BLOCK and may_wait:
             stream.is_awaited = True

@@ -51,7 +51,6 @@ class Route(Struct):
             for feed in self.feeds
             for subscription in feed.subscriptions
             if subscription.is_reading or subscription.outlasts_reader(self.policy.lane)
-            if feed.is_shared or not self.readers or self.readers.admits(subscription.subscriber.identity)
         )
 
     def to(self, feeds: list[Feed]) -> "Route":
@@ -104,14 +103,16 @@ class Routes:
         if route := self.cache.get(topic):
             return route
         policy = self._constraints.policy_for(topic)
+        readers = self.access.permit("subscribe", topic) if self.access else None
+        feeds = [feed for feed in self._feeds.matching(topic) if feed.wants(policy.lane)]
         route = Route(
             barred(topic),
             self.access.permit("publish", topic) if self.access else None,
-            self.access.permit("subscribe", topic) if self.access else None,
+            readers,
             self._constraints.rules_for(topic),
             policy,
             bool(policy.ttl_s or policy.rate or policy.stamps_sender or policy.lane.holds_back),
-        ).to([feed for feed in self._feeds.matching(topic) if feed.wants(policy.lane)])
+        ).to([feed for feed in feeds if not (readers and feed.source.reader) or readers.admits(feed.source.reader)])
         size = ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(route.audience)
         if any(feed.selector for feed in route.feeds):
             route.narrowings, size = {}, size * (1 + MAX_NARROWINGS)

@@ -10,6 +10,7 @@ from .queues import Feeds, Streams
 from .quotas import Allowance, Quotas
 from .receipts import Receipts
 from .reports import Reports
+from .waiting import WaitingRoom
 
 
 @dataclass(frozen=True, slots=True)
@@ -18,6 +19,7 @@ class Services:
     streams: Streams
     feeds: Feeds
     dispatcher: Dispatcher
+    waiting: WaitingRoom
     dead_letters: DeadLetters
     receipts: Receipts
     reports: Reports

@@ -17,6 +17,8 @@ from .subscribing import refusal_of_filter
 from .verdicts import ACCEPTED, Verdict
 from .window import Window
 
+MAX_EARLIER_BACKLOGS = 4  # of one subscription, as each content filter that it has had has its own allowance
+
 
 class Session:
     """A durable session is in the store, and outlives its connection. Any other ends with it."""
@@ -116,6 +118,11 @@ class Session:
         for allowance, more in ((services.subscriptions, not old), (services.content_filters, more_filters)):
             if not allowance.has_room(self.identity, more):
                 return Verdict(Reason.QUOTA_EXCEEDED, allowance.refusal)
+        own = self.subscriptions.get(topic_filter)
+        if old and own and old.where != options.where and own.earlier_sources >= MAX_EARLIER_BACKLOGS:
+            return Verdict(
+                Reason.QUOTA_EXCEEDED, "it still has the backlogs of earlier content filters; read those first"
+            )
         if split_shared(topic_filter)[0]:
             return self._groups.refusal_of(topic_filter, options.where, self._members.get(topic_filter))
         return None
@@ -182,10 +189,9 @@ class Session:
             self._options[topic_filter] = options
         self._services.subscriptions.add(self.identity, bool(options) - bool(old))
         self._services.content_filters.add(self.identity, bool(options and options.where) - bool(old and old.where))
-        if (options and options.prefetch) or (old and old.prefetch):
-            own = (each.prefetch for name, each in self._options.items() if not split_shared(name)[0])
-            self.outbox.prefetch = min(filter(None, own), default=None)
-            self._journal.after(self.outbox.pump)
+        before, after = (each.prefetch if each else None for each in (old, options))
+        if before != after and not split_shared(topic_filter)[0]:
+            self.outbox.change_prefetch(before, after)
 
     def whisper(self, message: Envelope) -> None:
         """Sends the broker's own QoS 0 message to this session alone, if it is connected and subscribes to it."""

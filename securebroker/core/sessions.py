@@ -144,4 +144,5 @@ class Sessions:
     def _publish_will(self, key: int) -> None:
         if will := self._wills.get(key):
             self._set_will(key, None)
+            self._services.waiting.make_way_for(will.message)
             self._services.dispatcher.publish_will(structs.replace(will.message, received=self._services.clock()))

@@ -5,7 +5,7 @@ leaves, and a connection that comes back under the same name queues behind it.
 """
 
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
 from typing import Any, NamedTuple, Protocol
@@ -18,6 +18,8 @@ from .verdicts import Verdict
 
 TURN = 64  # messages that one line passes on before the next has its turn
 MAX_TURNS = 64  # in one go; then the connections are served again
+
+_A_TURN = "a turn"  # all that a line is known to wait for
 
 
 class Progress(NamedTuple):
@@ -33,7 +35,7 @@ class Publisher(Protocol):
         """Publishes messages of one QoS, and answers those that are done."""
 
     def set_crowded(self, is_crowded: bool) -> None:
-        """Learns that its line has passed its bound, or is back within it."""
+        """Learns that its line has passed its bound, or is back within it; again each time that it moves."""
 
 
 @dataclass(slots=True, eq=False)
@@ -42,6 +44,7 @@ class _Line:
     publisher: Publisher | None
     held: deque[tuple[Envelope, Any]] = field(default_factory=deque)
     memory: int = 0
+    awaits: Hashable = None
 
 
 class WaitingRoom:
@@ -51,7 +54,7 @@ class WaitingRoom:
         self._dispatcher = dispatcher
         self._journal = journal
         self._quotas = quotas
-        self._by_cause: dict[Hashable, deque[_Line]] = {}
+        self._by_cause: dict[Hashable, dict[_Line, None]] = {}
         self._due: dict[Hashable, None] = {}
         self._orphan_bytes = 0
 
@@ -64,7 +67,7 @@ class WaitingRoom:
                 return
             messages, tickets = messages[done:], tickets[done:]
             line = self.lines[key] = _Line(key, publisher)
-            self._by_cause.setdefault(awaits, deque()).append(line)
+            self._file(line, awaits)
         self._set_publisher(line, publisher)
         line.held += zip(messages, tickets, strict=True)
         self._resize(line, _memory(messages))
@@ -72,17 +75,51 @@ class WaitingRoom:
     def leave(self, identity: str, client_id: str, *, is_trusted: bool = True) -> None:
         if (line := self.lines.get((identity, client_id))) is None:
             return
-        # A request must not be performed for whoever connects next, with other credentials.
-        kept = [m for m, _ in line.held if is_trusted and not m.qos and not m.topic.startswith("$CONTROL/")]
         self._set_publisher(line, None)
-        self._resize(line, -line.memory)
-        if self._orphan_bytes + _memory(kept) > self._quotas.max_orphan_bytes:
-            self._dispatcher.give_up(kept, "its publisher left while it was held up, and too many such are waiting")
-            kept = []
-        line.held = deque((message, None) for message in kept)
-        self._resize(line, _memory(kept))
-        if not kept:
-            del self.lines[line.key]
+        self._keep(line, [message for message, _ in line.held if not message.qos])
+        if not is_trusted:
+            self._give_up(line, lambda _: True, "its publisher was cut off while it was held up")
+        elif self._orphan_bytes > self._quotas.max_orphan_bytes:
+            self._give_up(
+                line, lambda _: True, "its publisher left while it was held up, and too many such are waiting"
+            )
+        else:  # a request must not be performed for whoever connects next, with other credentials
+            self._give_up(line, lambda message: message.topic.startswith("$CONTROL/"), "its client has left")
+
+    def make_way_for(self, will: Envelope) -> None:
+        """What its client said earlier on the same topic must not have the last word."""
+        if (line := self.lines.get((will.sender, will.client_id))) and not line.publisher:
+            self._give_up(line, lambda message: message.topic == will.topic, "its publisher's will has overtaken it")
+
+    def _give_up(self, line: _Line, is_meant: Callable[[Envelope], bool], reason: str) -> None:
+        messages = [message for message, _ in line.held]
+        self._dispatcher.give_up(list(filter(is_meant, messages)), reason)
+        self._keep(line, [message for message in messages if not is_meant(message)])
+
+    def _keep(self, line: _Line, messages: list[Envelope]) -> None:
+        """For a line that has no publisher. Its first message may now be another, which waits for something else."""
+        line.held = deque((message, None) for message in messages)
+        self._resize(line, _memory(messages) - line.memory)
+        self._file(line, _A_TURN if messages else None)
+        self.wake(_A_TURN)
+
+    def _file(self, line: _Line, awaits: Hashable) -> None:
+        """Puts a line last among those that wait for the same, or ends it if it waits for nothing."""
+        if lines := self._by_cause.get(line.awaits):
+            del lines[line]
+            if not lines:
+                del self._by_cause[line.awaits]
+        line.awaits = awaits
+        if awaits is None:
+            self.lines.pop(line.key, None)
+        else:
+            self._by_cause.setdefault(awaits, {})[line] = None
+
+    def reconsider(self) -> None:
+        """For new rules, under which any line may be free to go."""
+        for line in self.lines.values():
+            self._file(line, _A_TURN)
+        self.wake(_A_TURN)
 
     def wake(self, cause: Hashable) -> None:
         if cause in self._by_cause:
@@ -107,20 +144,15 @@ class WaitingRoom:
             self._serve(cause)
 
     def _serve(self, cause: Hashable) -> None:
-        lines = self._by_cause.get(cause)
         for _ in range(MAX_TURNS):
-            if not lines:
-                self._by_cause.pop(cause, None)
+            if cause not in self._by_cause:
                 return
-            line = lines.popleft()
-            done, awaits = self._take_turn(line) if line.held else Progress(0)
-            if awaits == cause:  # one that got nowhere keeps its place
-                (lines.append if done else lines.appendleft)(line)
+            line = next(iter(self._by_cause[cause]))
+            done, awaits = self._take_turn(line)
+            if done or awaits != cause:  # one that got nowhere keeps its place
+                self._file(line, awaits or (cause if line.held else None))
+            if awaits == cause:
                 return
-            if line.held:
-                self._by_cause.setdefault(cause if awaits is None else awaits, deque()).append(line)
-            elif self.lines.get(line.key) is line:
-                del self.lines[line.key]
         self.wake(cause)
 
     def _take_turn(self, line: _Line) -> Progress:
@@ -136,7 +168,8 @@ class WaitingRoom:
             return Progress(done)
         for _ in range(done):
             held.popleft()
-        self._resize(line, _memory(messages[done:]) - before)
+        if change := _memory(messages[done:]) - before:
+            self._resize(line, change)
         return Progress(done, awaits)
 
     def _set_publisher(self, line: _Line, publisher: Publisher | None) -> None:

@@ -48,6 +48,10 @@ class Grant(NamedTuple):
         skipped = filter(None, (_for(identity, each) for each in self.excepts))
         return bool(common and not any(covers(each, common) for each in skipped))
 
+    def takes_in(self, identity: str, topic_filter: str) -> bool:
+        own, skipped = _for(identity, self.filter), filter(None, (_for(identity, each) for each in self.excepts))
+        return bool(own and covers(own, topic_filter)) and not any(intersection(each, topic_filter) for each in skipped)
+
 
 class Permit:
     """Who may do one thing on one topic."""
@@ -98,6 +102,11 @@ class Access:
 
     def permit(self, verb: Verb, topic: str) -> Permit:
         return Permit((grant for group in self._tree.matching(topic) for grant in group), verb, topic)
+
+    def may_read_all(self, identity: str, topic_filter: str) -> bool:
+        """Whether one grant takes in every topic of the filter."""
+        grants = (grant for group in self._tree.matching(topic_filter) for grant in group)
+        return any(identity in g.names.get("subscribe", ()) and g.takes_in(identity, topic_filter) for g in grants)
 
     def may_subscribe(self, identity: str, topic_filter: str) -> bool:
         """Whether any of the filter's topics is granted."""

@@ -10,11 +10,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any, cast
 
+from msgspec import structs
+
 from ..config.settings import Limits
 from ..core.delivery import Burst, Flight, Terms
 from ..core.hub import Hub
 from ..core.session import Session
-from ..core.verdicts import Verdict
 from ..errors import Rejected
 from ..logs import ThrottledLog, log, printable
 from ..message import MEMORY_OVERHEAD_BYTES
@@ -22,14 +23,13 @@ from ..mqtt import packets as mqtt
 from ..mqtt.decode import Decoder
 from ..mqtt.encode import encode
 from ..mqtt.extensions import REJOIN
-from ..mqtt.properties import Properties
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..topics import SHARE
 from .brake import Tally
 from .channel import Channel
 from .gate import Credentials
 from .mqtt_connect import max_packet_bytes, negotiate, session_expiry
-from .mqtt_extensions import is_unread, refusal_in, subscription_options, understood
+from .mqtt_extensions import is_unread, refusal_in, subscription_wishes, understood
 from .mqtt_output import MqttOutput
 from .mqtt_publishing import MqttPublishing
 
@@ -157,7 +157,7 @@ class MqttAdapter:
 
     @property
     def is_slowed(self) -> bool:
-        return (self._session.identity, self._session.client_id) in self._hub.waiting.lines
+        return not self._is_crowded and (self._session.identity, self._session.client_id) in self._hub.waiting.lines
 
     def send_burst(self, burst: Burst, terms: Terms) -> int:
         data, too_large = self._output.burst(burst, terms)
@@ -177,6 +177,8 @@ class MqttAdapter:
         self.fail(Reason.ADMINISTRATIVE_ACTION, cause)
 
     def set_crowded(self, is_crowded: bool) -> None:
+        if is_crowded:  # it cannot be heard, so its keep-alive goes by whether its line moves
+            self._heard_at = self._loop.time()
         if is_crowded != self._is_crowded:
             self._is_crowded = is_crowded
             (self._channel.pause_reading if is_crowded else self._resume)()
@@ -259,24 +261,24 @@ class MqttAdapter:
 
     def _on_subscribe(self, packet: mqtt.Subscribe) -> None:
         codes, reason = [], ""
+        wishes, refusal = subscription_wishes(packet.properties)
         for request in packet.requests:
             if request.filter.startswith(SHARE):
                 if request.no_local:
                     raise ProtocolError("a shared subscription cannot have No Local")  # [MQTT-3.8.3-4]
                 request.qos = min(request.qos, 1)
-            verdict = self._subscribe(request, packet.properties)
+            asked = {
+                "qos": request.qos,
+                "no_local": request.no_local,
+                "retain_as_published": request.retain_as_published,
+            }
+            options = structs.replace(wishes, **asked)
+            verdict = refusal or self._session.subscribe(request.filter, options, request.retain_handling)
             codes.append(verdict.code or request.qos)
             if verdict.code:
                 self._faults.warning("refused a subscription of %s: %s", self._session, verdict.reason)
                 reason = reason or verdict.reason
         self.answer(self._output.answer(mqtt.SubAck(packet.packet_id, codes, understood(packet.properties)), reason))
-
-    def _subscribe(self, request: mqtt.Request, properties: Properties) -> Verdict:
-        try:
-            options = subscription_options(request, properties)
-        except ValueError as error:
-            return Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, str(error))
-        return self._session.subscribe(request.filter, options, request.retain_handling)
 
     def _on_unsubscribe(self, packet: mqtt.Unsubscribe) -> None:
         codes: list[int] = [
@@ -310,14 +312,17 @@ class MqttAdapter:
         self._channel.resume_reading()
 
     def _check_silence(self) -> None:
-        if self._is_crowded:
-            self._heard_at = self._loop.time()
         left_s = max(self._heard_at, self._channel.held_until) + self._patience_s - self._loop.time()
         if left_s > 0.001:
             self._timer = self._loop.call_later(left_s, self._check_silence)
         else:
             if self._login and not self._connected:
                 self.fail(Reason.SERVER_BUSY, f"its login had no turn within {self._patience_s:g} s")
+                return
+            if self._is_crowded:
+                self.fail(
+                    Reason.QUOTA_EXCEEDED, f"its publishes were held up, and it unread, for {self._patience_s:g} s"
+                )
                 return
             what = "nothing, not even a ping," if self._connected else "no CONNECT"
             self.fail(Reason.KEEP_ALIVE_TIMEOUT, f"it sent {what} for {self._patience_s:g} s")

@@ -7,11 +7,12 @@ from msgspec import structs
 
 from ..constraints.where import Where
 from ..core.delivery import Refusal
+from ..core.verdicts import Verdict
 from ..logs import printable, quoted
 from ..mqtt import extensions
-from ..mqtt.packets import MAX_PACKET_ID, Ack, Disconnect, Request
+from ..mqtt.packets import MAX_PACKET_ID, Ack, Disconnect
 from ..mqtt.properties import NO_PROPERTIES, Properties
-from ..mqtt.reasons import describe
+from ..mqtt.reasons import Reason, describe
 from ..store.interface import SubscriptionRow
 
 _OF_SUBSCRIBE = (extensions.WHERE, extensions.PREFETCH, extensions.NOTICES)
@@ -24,26 +25,24 @@ class ReceiptWish(NamedTuple):
     token: bytes
 
 
-def subscription_options(request: Request, properties: Properties) -> SubscriptionRow:
-    """Raises ValueError, saying what to write."""
+def subscription_wishes(properties: Properties) -> tuple[SubscriptionRow, Verdict | None]:
+    """What holds for every filter of one SUBSCRIBE, and why they are all refused, if they are."""
     given = dict(properties.user)
-    where, prefetch = given.get(extensions.WHERE, "").strip(), given.get(extensions.PREFETCH)
+    where, prefetch, problem = given.get(extensions.WHERE, "").strip(), given.get(extensions.PREFETCH), None
     try:
         if where:
             Where(where)
     except ValueError as error:
-        raise ValueError(f"cannot filter by {quoted(where)}: {error}") from None
+        problem = f"cannot filter by {quoted(where)}: {error}"
     if prefetch is not None and not (re.fullmatch("[0-9]{1,5}", prefetch) and 0 < int(prefetch) <= MAX_PACKET_ID):
-        raise ValueError(f"prefetch must be a number from 1 to {MAX_PACKET_ID}, not {quoted(prefetch)}")
+        problem = f"prefetch must be a number from 1 to {MAX_PACKET_ID}, not {quoted(prefetch)}"
+    if problem:
+        return SubscriptionRow(0), Verdict(Reason.IMPLEMENTATION_SPECIFIC_ERROR, problem)
+    identifier, wants_notices = next(iter(properties.subscription_ids), None), given.get(extensions.NOTICES) == "true"
+    prefetched = int(prefetch) if prefetch else None
     return SubscriptionRow(
-        request.qos,
-        request.no_local,
-        request.retain_as_published,
-        identifier=next(iter(properties.subscription_ids), None),
-        where=where,
-        prefetch=int(prefetch) if prefetch else None,
-        wants_notices=given.get(extensions.NOTICES) == "true",
-    )
+        0, identifier=identifier, where=where, prefetch=prefetched, wants_notices=wants_notices
+    ), None
 
 
 def understood(properties: Properties) -> Properties:

@@ -54,6 +54,8 @@ class StreamRow(Struct):
     lane: Lane = Lane()
     is_mortal: bool = False
     """Some of its messages have a lifetime."""
+    reader: str = ""
+    """Set if it has only what this identity may read."""
 
 
 class Gap(Struct, frozen=True, array_like=True):
@@ -72,7 +74,7 @@ class Intake(IntEnum):
     FULL = 1
     """Under drop_newest, until it has room again."""
     OVER = 2
-    """Its subscription has changed its content filter, and with that its streams."""
+    """Its subscription has changed its content filter or its grants, and with that its streams."""
 
 
 class CursorRow(Struct):

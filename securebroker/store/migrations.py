@@ -9,6 +9,7 @@ _TO_FORMAT_2 = """
     ALTER TABLE subscription ADD prefetch INTEGER;
     ALTER TABLE subscription ADD wants_notices INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE stream ADD content_filter TEXT NOT NULL DEFAULT '';
+    ALTER TABLE stream ADD reader TEXT NOT NULL DEFAULT '';
     ALTER TABLE stream ADD is_mortal INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE stream ADD lane BLOB NOT NULL DEFAULT x'90';
     ALTER TABLE cursor ADD byte_offset INTEGER NOT NULL DEFAULT 0;

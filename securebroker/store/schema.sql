@@ -40,6 +40,7 @@ CREATE TABLE stream (
     id             INTEGER PRIMARY KEY,
     filter         TEXT NOT NULL,
     content_filter TEXT NOT NULL DEFAULT '',
+    reader         TEXT NOT NULL DEFAULT '', -- an identity, if it has only what that may read
     is_mortal      INTEGER NOT NULL DEFAULT 0,
     lane           BLOB NOT NULL DEFAULT x'90' -- an array of the fields of Lane; an empty one has their defaults
 );

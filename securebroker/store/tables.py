@@ -52,7 +52,7 @@ def write(db: Connection, changes: Changes) -> None:
     insert(db, "payload", large.items())
     insert(db, "chunk", map(_chunk_columns, changes.chunks))
     insert(db, "message", ((key, _pack(message)) for key, message in changes.messages.items()))
-    _apply(db, "stream", "id", changes.streams, lambda row: (row.filter, row.where, row.is_mortal, _pack(row.lane)))
+    _apply(db, "stream", "id", changes.streams, _stream_columns)
     _apply(db, "share", "id", changes.groups, _group_columns)
     _apply(db, "session", "id", changes.sessions, _session_columns)
     _apply(db, "subscription", "session filter", changes.subscriptions, _subscription_columns)
@@ -109,6 +109,10 @@ def _subscription_columns(row: SubscriptionRow) -> Row:
     return structs.astuple(row)
 
 
+def _stream_columns(row: StreamRow) -> Row:
+    return row.filter, row.where, row.reader, row.is_mortal, _pack(row.lane)
+
+
 def _group_columns(row: GroupRow) -> Row:
     return row.name, row.where, row.partitions, row.is_kept, _pack(row.drops)
 
@@ -136,12 +140,11 @@ def read_snapshot(db: Connection) -> Snapshot:
         "SELECT coalesce(max(id), 0) FROM (SELECT id FROM message UNION ALL SELECT replay_id FROM subscription)"
     )
     streams = {}
-    for key, topic_filter, where, is_mortal, lane in db.execute("SELECT * FROM stream").fetchall():
+    for key, topic_filter, where, reader, is_mortal, lane in db.execute("SELECT * FROM stream").fetchall():
         query = "SELECT stop, stop_offset, last_id FROM chunk WHERE stream = ? ORDER BY stop DESC LIMIT 1"
         stop, stop_offset, newest = db.execute(query, (key,)).fetchone() or (0, 0, 0)
-        streams[key] = SavedStream(
-            StreamRow(topic_filter, where, _unpack_lane(lane), bool(is_mortal)), stop, stop_offset
-        )
+        row = StreamRow(topic_filter, where, _unpack_lane(lane), bool(is_mortal), reader)
+        streams[key] = SavedStream(row, stop, stop_offset)
         last_id = max(last_id, newest)
     for owner, key, position, offset, intake, gaps in db.execute("SELECT * FROM cursor"):
         streams[key].cursors[owner] = CursorRow(position, offset, _unpack_gaps(gaps), Intake(intake))

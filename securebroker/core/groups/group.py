@@ -69,7 +69,7 @@ class Group:
 
     @property
     def where(self) -> str:
-        return self.subscription.feed.where
+        return self.subscription.feed.source.where
 
     @property
     def queued(self) -> int:

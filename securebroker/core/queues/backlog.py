@@ -178,7 +178,7 @@ class Backlog:
         # Decoded, small messages take about four times their packed size.
         messages = await store.read_page(stream.id, position, budget // 4 // max(1, len(self._heads)))
         self.loading = False
-        if cursor in self._awake and stream.floor <= cursor.position == position < min(stream.tail_start, cursor.stop):
+        if cursor in self._awake and cursor.floor <= cursor.position == position < min(stream.tail_start, cursor.stop):
             if not messages:
                 raise StoreError(f"the store is damaged: it lacks message {position} of stream {stream.id}")
             del messages[stream.visible - position :]

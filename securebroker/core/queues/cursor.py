@@ -51,6 +51,11 @@ class Cursor:
         return CursorRow(self.position, self.offset, self.gaps, self.intake)
 
     @property
+    def floor(self) -> int:
+        """What the stream is given after a cursor has left it takes none of that cursor's room."""
+        return 0 if self.intake is Intake.OVER else self.stream.floor
+
+    @property
     def stop(self) -> int:
         """Where what it can read in one go ends."""
         return min(self.stream.visible, self.gaps[0].start) if self.gaps else self.stream.visible
@@ -100,8 +105,8 @@ class Cursor:
 
     def count_drops(self) -> None:
         """Limits drop messages without a look at each cursor. This catches up with them."""
-        if self.position < self.stream.floor:
-            self.drop_until(self.stream.floor, Drop.QUEUE_FULL)
+        if self.position < self.floor:
+            self.drop_until(self.floor, Drop.QUEUE_FULL)
         if self.intake is Intake.FULL and (missed := self._extend_gap()):
             self.reader.ledger.drop(Drop.QUEUE_FULL, missed)
             self.reader.note_change(self)

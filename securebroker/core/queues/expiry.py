@@ -11,7 +11,7 @@ from .cursor import Cursor
 from .stream import Stream
 from .streams import Streams
 
-MAX_AT_ONCE = 2000  # messages of a tail that one step looks at
+MAX_AT_ONCE = 2000  # messages that one step looks at
 
 
 class Expiry:

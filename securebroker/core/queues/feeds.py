@@ -11,6 +11,7 @@ from typing import Protocol
 from ...constraints import Constraints, Lane
 from ...constraints.where import Where
 from ...message import Envelope
+from ...security.access import Access
 from ...store.interface import CursorRow, Intake, SavedStream
 from ...topics import TopicTree, split_shared
 from ..delivery import Burst, Interest
@@ -18,7 +19,7 @@ from ..journal import Journal
 from ..ledger import Drop
 from .backlog import Backlog
 from .cursor import Cursor
-from .stream import Stream
+from .stream import Source, Stream
 from .streams import Streams
 
 
@@ -47,7 +48,7 @@ class Subscription:
     keeps: Keeps = Keeps.NOTHING
     is_reading: bool = False
     cursors: dict[Stream, Cursor] = field(default_factory=dict)
-    """Some may be in the streams of an earlier content filter."""
+    """Some may be in the streams of an earlier source."""
 
     @property
     def count(self) -> int:
@@ -55,6 +56,11 @@ class Subscription:
         for cursor in self.cursors.values():
             cursor.count_drops()
         return sum(cursor.count for cursor in self.cursors.values())
+
+    @property
+    def earlier_sources(self) -> int:
+        """From how many it still has a backlog."""
+        return len({cursor.stream.source for cursor in self.cursors.values() if cursor.count} - {self.feed.source})
 
     @property
     def is_mortal(self) -> bool:
@@ -74,9 +80,7 @@ class Subscription:
 class Feed:
     """The subscriptions that get the same messages. A group has one to itself."""
 
-    filter: str
-    """As it was subscribed to, with any `$share/`."""
-    where: str
+    source: Source
     selector: Where | None
     is_shared: bool
     is_paused: bool = False
@@ -99,13 +103,15 @@ class Feed:
 
 
 class Feeds:
-    def __init__(self, streams: Streams, journal: Journal, constraints: Constraints) -> None:
+    def __init__(self, streams: Streams, journal: Journal, constraints: Constraints, access: Access | None) -> None:
         self.on_change: Callable[[str], None] = lambda _: None
         """Hears of each filter whose subscriptions change."""
         self._streams = streams
         self._journal = journal
         self._constraints = constraints
-        self._tree: TopicTree[dict[tuple[str, str], Feed]] = TopicTree()
+        self._access = access
+        self._subscriptions: dict[Subscription, None] = {}
+        self._tree: TopicTree[dict[Source, Feed]] = TopicTree()
         self._feed_of: dict[Stream, Feed] = {}
         self._subscription_of: dict[Cursor, Subscription] = {}
         self._ids = count(1)
@@ -116,7 +122,8 @@ class Feeds:
         self._ids = count(max(saved, default=0) + 1)
         for key, found in saved.items():
             row = found.row
-            stream = Stream(key, row.filter, row.where, row.lane, row.is_mortal, in_store=True, row_is_saved=True)
+            source = Source(row.filter, row.where, row.reader)
+            stream = Stream(key, source, row.lane, row.is_mortal, in_store=True, row_is_saved=True)
             stream.resume_at(found.stop, found.stop_offset)
             for owner, cursor in found.cursors.items():  # a stream that was read to its end has no chunk to say so
                 stream.resume_at(cursor.position, cursor.offset)
@@ -124,7 +131,7 @@ class Feeds:
                     stream.resume_at(gap.stop, gap.stop_offset)
                 self._saved.setdefault((owner, row.filter), []).append((stream, cursor))
             stream.raise_floor()
-            feed = self._feed_of[stream] = self._feed(row.filter, row.where)
+            feed = self._feed_of[stream] = self._feed(source)
             feed.idle[stream] = None
             self._streams.stir(stream)
 
@@ -143,6 +150,12 @@ class Feeds:
             feed.idle[stream] = None
             self._streams.stir(stream)
 
+    def admit(self, access: Access | None) -> None:
+        self._access = access
+        for each in self._subscriptions:
+            if self._source(each.subscriber, *each.feed.source[:2]) != each.feed.source:
+                self.update(each, keeps=each.keeps, is_reading=each.is_reading)
+
     def matching(self, topic: str) -> list[Feed]:
         return [feed for feeds in self._tree.matching(topic) for feed in feeds.values()]
 
@@ -152,7 +165,9 @@ class Feeds:
         self, subscriber: Subscriber, topic_filter: str, where: str, interest: Interest, keeps: Keeps
     ) -> Subscription:
         """It starts at the end of each stream, or where it was in the last run."""
-        subscription = Subscription(self._feed(topic_filter, where), subscriber, interest, keeps)
+        feed = self._feed(self._source(subscriber, topic_filter, where))
+        subscription = Subscription(feed, subscriber, interest, keeps)
+        self._subscriptions[subscription] = None
         self._enter(subscription)
         for stream, row in self._saved.pop((subscriber.backlog.owner.id, topic_filter), ()):
             cursor = Cursor(stream, subscriber.backlog, interest, row.position, row.offset, row.gaps, row.intake, True)
@@ -166,8 +181,8 @@ class Feeds:
         feed = subscription.feed
         self._leave(subscription)
         subscription.keeps, subscription.is_reading = keeps, is_reading
-        if where is not None and where != feed.where:
-            subscription.feed = self._feed(feed.filter, where)
+        where = feed.source.where if where is None else where
+        subscription.feed = self._feed(self._source(subscription.subscriber, feed.source.filter, where))
         self._enter(subscription)
         self._prune(feed)
         self._reconcile(subscription)
@@ -175,21 +190,28 @@ class Feeds:
     def set_paused(self, feed: Feed, is_paused: bool) -> None:
         if feed.is_paused != is_paused:
             feed.is_paused = is_paused
-            self.on_change(split_shared(feed.filter)[1])
+            self.on_change(split_shared(feed.source.filter)[1])
 
     def unsubscribe(self, subscription: Subscription) -> None:
         for cursor in list(subscription.cursors.values()):
             self._close_cursor(cursor)
+        del self._subscriptions[subscription]
         self._leave(subscription)
         self._prune(subscription.feed)
 
-    def _feed(self, topic_filter: str, where: str) -> Feed:
-        group, topics = split_shared(topic_filter)
+    def _source(self, subscriber: Subscriber, topic_filter: str, where: str) -> Source:
+        """A group has no identity, and keeps each message for a member that may read it."""
+        identity, access = subscriber.identity, self._access
+        reads_all = not access or not identity or access.may_read_all(identity, topic_filter)
+        return Source(topic_filter, where, "" if reads_all else identity)
+
+    def _feed(self, source: Source) -> Feed:
+        group, topics = split_shared(source.filter)
         if (feeds := self._tree.get(topics)) is None:
             self._tree.put(topics, feeds := {})
-        if (topic_filter, where) not in feeds:
-            feeds[topic_filter, where] = Feed(topic_filter, where, Where(where) if where else None, group is not None)
-        return feeds[topic_filter, where]
+        if source not in feeds:
+            feeds[source] = Feed(source, Where(source.where) if source.where else None, group is not None)
+        return feeds[source]
 
     def _enter(self, subscription: Subscription) -> None:
         feed = subscription.feed
@@ -205,15 +227,15 @@ class Feeds:
         feed.readers.pop(subscription, None)
 
     def _prune(self, feed: Feed) -> None:
-        topics = split_shared(feed.filter)[1]
+        topics = split_shared(feed.source.filter)[1]
         self.on_change(topics)
         if not (feed.subscriptions or feed.lanes or feed.idle) and (feeds := self._tree.get(topics)):
-            del feeds[feed.filter, feed.where]
+            del feeds[feed.source]
             if not feeds:
                 self._tree.remove(topics)
 
     def _reconcile(self, subscription: Subscription) -> None:
-        self.on_change(split_shared(subscription.feed.filter)[1])
+        self.on_change(split_shared(subscription.feed.source.filter)[1])
         for stream in dict.fromkeys([*subscription.cursors, *subscription.feed.streams]):
             self._place(subscription, stream)
 
@@ -230,6 +252,7 @@ class Feeds:
             self._add_cursor(subscription, cursor)
         is_over = self._feed_of[stream] is not subscription.feed
         if is_over and cursor.intake is not Intake.OVER:
+            cursor.count_drops()
             cursor.close(Intake.OVER)
         elif not is_over and cursor.intake is Intake.OVER:
             cursor.open()
@@ -270,7 +293,7 @@ class Feeds:
             del feed.idle[stream]
             self._change_lane(stream, lane)
         else:
-            stream = Stream(next(self._ids), feed.filter, feed.where, lane)
+            stream = Stream(next(self._ids), feed.source, lane)
             self._feed_of[stream] = feed
             for subscription in feed.subscriptions:
                 self._place(subscription, stream)
@@ -284,7 +307,7 @@ class Feeds:
         """
         idle = [stream for stream in feed.idle if stream.lane.buffers_qos0 == lane.buffers_qos0]
         heirs = [stream for stream in idle if stream.lane.name == lane.name]
-        if idle and not heirs and self._constraints.has_one_lane(split_shared(feed.filter)[1]):
+        if idle and not heirs and self._constraints.has_one_lane(split_shared(feed.source.filter)[1]):
             heirs = idle
         stream = max(heirs, key=attrgetter("id"), default=None)
         if stream is None or stream.lane == lane or not lane.drops_oldest:

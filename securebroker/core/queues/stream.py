@@ -10,7 +10,7 @@ has yet to read is in the tail or on disk, unless a limit has put it below the f
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ...constraints import Lane
 from ...message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
@@ -20,11 +20,20 @@ if TYPE_CHECKING:
     from .cursor import Cursor
 
 
+class Source(NamedTuple):
+    """Which messages a subscription is given."""
+
+    filter: str
+    """As it was subscribed to, with any `$share/`."""
+    where: str
+    reader: str
+    """Its identity, if that may not read all of the filter's topics. The rest must take no room in its queue."""
+
+
 @dataclass(slots=True, eq=False)
 class Stream:
     id: int
-    filter: str
-    where: str
+    source: Source
     lane: Lane
     is_mortal: bool = False
     cursors: "dict[Cursor, None]" = field(default_factory=dict)
@@ -90,6 +99,11 @@ class Stream:
             return self.has_room(count, size)
         return False
 
+    @property
+    def most_queued(self) -> float:
+        """What the fullest cursor holds, once `has_room` has said no."""
+        return self.end - self.low_water[0] if self.low_water else 0
+
     def _sound(self) -> None:
         cursors = [cursor for cursor in self.cursors if cursor.intake is Intake.OPEN]
         count = max((cursor.count for cursor in cursors), default=-math.inf)
@@ -120,7 +134,8 @@ class Stream:
     def write(self, changes: Changes) -> None:
         """Adds to `changes` all that is sealed and that the store has not been given."""
         if not self.row_is_saved:
-            changes.streams[self.id] = StreamRow(self.filter, self.where, self.lane, self.is_mortal)
+            topic_filter, where, reader = self.source
+            changes.streams[self.id] = StreamRow(topic_filter, where, self.lane, self.is_mortal, reader)
             self.in_store = self.row_is_saved = True
         position = max(self.written, self.tail_start)
         messages = self.tail[position - self.tail_start : self.sealed - self.tail_start]

@@ -1,6 +1,5 @@
 """All the streams on their way through memory and the store: appending, committing, shedding and trimming."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -13,6 +12,8 @@ from ..journal import Journal
 from ..quotas import Quotas
 from .cursor import Cursor, Reader
 from .stream import Stream
+
+SMALL_BYTES = 128  # a small message in the store
 
 _lifetime_of = attrgetter("lifetime")
 
@@ -103,7 +104,7 @@ class Streams:
             self._journal.sync()  # the disk is not keeping up, so the next batch queues behind the shedding
 
     def _shorten_tail(self, stream: Stream) -> None:
-        needed = min([stream.visible, *[max(cursor.position, stream.floor) for cursor in stream.readers]])
+        needed = min([stream.visible, *[max(cursor.position, cursor.floor) for cursor in stream.readers]])
         if stream.durable_cursors:  # one that has only just become durable may be absent, with nothing written yet
             needed = min(needed, stream.written)
         self._memory -= stream.forget_below(needed)
@@ -163,9 +164,9 @@ class Streams:
             self._stirred[stream] = None
         self._seeking_floor.discard(stream)
 
-    async def peek(self, stream: Stream, position: int, store: Store, count: float = math.inf) -> list[Envelope]:
-        """Some visible messages from `position` on. There may be none, if no cursor is there any more."""
+    async def peek(self, stream: Stream, position: int, store: Store, count: int) -> list[Envelope]:
+        """About `count` visible messages from `position` on. There may be none, if no cursor is there any more."""
         if position < stream.tail_start:
-            return (await store.read_page(stream.id, position, 1))[: stream.visible - position]
-        stop = int(min(stream.visible, position + count))
+            return (await store.read_page(stream.id, position, count * SMALL_BYTES))[: stream.visible - position]
+        stop = min(stream.visible, position + count)
         return stream.tail[position - stream.tail_start : stop - stream.tail_start]

@@ -1,6 +1,8 @@
 """Listing and purging the queues of sessions and groups, and counting a topic's subscribers."""
 
-from heapq import nsmallest
+from collections.abc import Iterator
+from heapq import merge
+from itertools import islice
 from operator import attrgetter
 from typing import Annotated, Any
 
@@ -55,14 +57,14 @@ class QueueOperations:
             "subscribers/count": Operation(Question, self._count, is_public=True),
         }
 
-    def _select(self, selection: Selection) -> list[Queue]:
-        sessions = (each for each in self._hub.sessions if _subscriptions(each) or each.ledger.drops or each.queued)
-        queues: list[Queue] = [*self._hub.groups, *sessions]
-        return [queue for queue in queues if selection.takes(queue)]
+    def _select(self, selection: Selection, after: int = 0) -> Iterator[Queue]:
+        """In order of id, which is the order in which they were made."""
+        groups: Iterator[Queue] = (each for each in self._hub.groups if each.id > after)
+        sessions = (each for each in self._hub.sessions if each.id > after and _has_a_queue(each))
+        return filter(selection.takes, merge(groups, sessions, key=attrgetter("id")))
 
     async def _list(self, page: Page, _: Session) -> dict[str, Any]:
-        later = (queue for queue in self._select(page) if queue.id > page.after)
-        queues = nsmallest(PAGE_QUEUES, later, key=attrgetter("id"))
+        queues = list(islice(self._select(page, page.after), PAGE_QUEUES))
         times: dict[tuple[Stream, int], float | None] = {}
         rows = [_row(queue, await self._oldest(queue, times), self._hub.clock()) for queue in queues]
         return {"queues": rows, "reached": queues[-1].id if len(queues) == PAGE_QUEUES else None}
@@ -85,7 +87,7 @@ class QueueOperations:
     async def _purge(self, selection: Selection, admin: Session) -> dict[str, Any]:
         if selection.group is None and selection.session is None:
             raise ConfigError("name the group or the session whose backlog to purge")
-        if not (queues := self._select(selection)):
+        if not (queues := list(self._select(selection))):
             raise ConfigError("there is no such queue; 'securebroker queues' lists them")
         if len(queues) > 1:
             advice = "give its identity too" if selection.session else "give its whole name, from $share/ on"
@@ -103,6 +105,10 @@ class QueueOperations:
         return {"allowed": True, "subscribers": len(is_online), "online": sum(is_online.values())}
 
 
+def _has_a_queue(session: Session) -> bool:
+    return bool(_subscriptions(session) or session.ledger.drops or session.queued)
+
+
 def _subscriptions(queue: Queue) -> list[Subscription]:
     if isinstance(queue, Group):
         return [queue.subscription]
@@ -117,8 +123,8 @@ def _taken(queue: Queue) -> list[Task] | list[Flight]:
 def _row(queue: Queue, oldest: float | None, now: float) -> dict[str, Any]:
     subscriptions = _subscriptions(queue)
     listed = [
-        {"filter": split_shared(each.feed.filter)[1], "where": each.feed.where or None, "waiting": each.count}
-        for each in subscriptions[:MAX_LISTED]
+        {"filter": split_shared(source.filter)[1], "where": source.where or None, "waiting": each.count}
+        for each, source in ((each, each.feed.source) for each in subscriptions[:MAX_LISTED])
     ]
     taken = _taken(queue)
     waiting_bytes = sum(cursor.bytes for each in subscriptions for cursor in each.cursors.values())
