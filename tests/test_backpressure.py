@@ -188,8 +188,19 @@ def test_disk_that_others_fill_refuses_until_they_free_it(free_space, start, con
     wait_until(lambda: publisher.publish("t").code == 0)
 
 
+def test_space_that_the_store_itself_has_freed_counts_as_room(free_space, start, connect, leave):
+    leave(broker := start())
+    (publisher := connect(broker)).publish_many("t", [bytes(100_000)] * 30)
+    free_space[0] = reserve.LEFT_FREE_BYTES - 2**20
+    wait_until(lambda: publisher.publish("retained", retain=True).code == 0x97)
+    connect(broker, "away", durable=True).payloads(30)
+    assert wait_until(lambda: publisher.publish("t").code == 0)
+
+
 @pytest.mark.parametrize("failures", [2, reserve.PIECES + 1])
-def test_write_that_finds_the_disk_full_takes_from_the_reserve(start, connect, leave, monkeypatch, failures):
+def test_write_that_finds_the_disk_full_takes_from_the_reserve(
+    free_space, start, connect, leave, monkeypatch, failures
+):
     leave(broker := start())
     publisher, commit, left = connect(broker), sqlite._transaction, [failures]
 
@@ -199,7 +210,7 @@ def test_write_that_finds_the_disk_full_takes_from_the_reserve(start, connect, l
         try:
             commit(db, changes)
         except sqlite3.OperationalError:
-            left[0] -= 1
+            left[0], free_space[0] = left[0] - 1, 0
             raise
 
     monkeypatch.setattr(sqlite, "_transaction", cramped)
@@ -210,4 +221,5 @@ def test_write_that_finds_the_disk_full_takes_from_the_reserve(start, connect, l
             broker.stop()
     else:
         assert (publisher.read(), left) == (mqtt.PubAck(1), [0])
+        assert publisher.publish("t").code == 0x97
         assert connect(broker, "away", durable=True).payloads(1) == [bytes(100_000)]

@@ -105,7 +105,11 @@ class Constraints:
 
     def has_one_lane(self, topic_filter: str) -> bool:
         """Whether all the filter's topics surely share a lane."""
-        return not self._lines_for_a_part(topic_filter, *LANE_POLICIES, "buffer_qos0")
+        return self.is_uniform(topic_filter, *LANE_POLICIES, "buffer_qos0")
+
+    def is_uniform(self, topic_filter: str, *names: str) -> bool:
+        """Whether all the filter's topics surely take these policies from the same blocks."""
+        return not self._lines_for_a_part(topic_filter, *names)
 
     def partitions_for(self, topic_filter: str) -> int | None:
         """Of a group on this filter. None if none of its topics has a key."""

@@ -21,6 +21,7 @@ class Disk:
         self._allowed = math.inf
         """What `_spent` may come to."""
         self._is_measuring = self._was_full = False
+        journal.on_disk_full = lambda: self.note(Space(0, 0), self._spent)  # the reserve would not last a tick
 
     @property
     def is_full(self) -> bool:

@@ -24,7 +24,7 @@ from .verdicts import ACCEPTED, FOR_THE_BROKER, UNHEARD, Verdict, not_granted
 
 MIN_JUDGED_TOGETHER = 8  # fewer messages are quicker to judge one by one
 
-_topic_of, _payload_of = attrgetter("topic"), attrgetter("payload")
+_topic_of, _payload_of, _retain_of = attrgetter("topic"), attrgetter("payload"), attrgetter("retain")
 
 
 class Dispatcher:
@@ -110,6 +110,11 @@ class Dispatcher:
         run_route = granted = None
         in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
         disk_is_full = self._disk.is_full
+        if not (in_doubt or disk_is_full or only):
+            route = resolve(messages[0].topic)
+            if _needs_nothing_more(route, messages):
+                self._dispatch(messages, route)
+                return [ACCEPTED if route.feeds else UNHEARD] * len(messages)
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
@@ -250,6 +255,12 @@ class Dispatcher:
         self._regulator.reports.flush()
         self._refusals.flush()
         self._warnings.flush()
+
+
+def _needs_nothing_more(route: Route, messages: list[Envelope]) -> bool:
+    """For a burst to one topic that has passed access and the rules: whether the later steps would all pass it by."""
+    is_queued_or_sifted = messages[0].qos or route.qos0_feeds or route.narrowings is not None
+    return not (is_queued_or_sifted or route.is_regulated or any(map(_retain_of, messages)))
 
 
 def _log(throttle: ThrottledLog, what: str, message: Envelope, verdict: Verdict) -> None:

@@ -27,6 +27,7 @@ class Journal:
         """Goes to the store with the next batch that calls for a `sync`."""
         self.batch_bytes = 0
         """Input that the open batch holds, as its connections report it."""
+        self.on_disk_full: Callable[[], None] = lambda: None
         self._store = store
         self._must_sync = False
         self._included: dict[Saveable, None] = {}
@@ -116,7 +117,8 @@ class Journal:
         if self._must_sync:
             self._must_sync = False
             changes, self.changes = self.changes, Changes()
-            await self._store.commit(changes)
+            if not await self._store.commit(changes):
+                self.on_disk_full()
         for peer, parts in replies.items():
             peer.write(b"".join(parts))
         for callback in callbacks:

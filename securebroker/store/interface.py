@@ -242,8 +242,8 @@ class Store(Protocol):
     async def open(self) -> Snapshot:
         """Claims the store for this broker."""
 
-    async def commit(self, changes: Changes) -> None:
-        """Returns once no crash can undo `changes`."""
+    async def commit(self, changes: Changes) -> bool:
+        """Returns once no crash can undo `changes`: False if that took some of the reserve."""
 
     async def read_page(self, stream: int, position: int, max_bytes: int) -> list[Envelope]:
         """The messages from `position` on, up to about `max_bytes`. Empty if that one has been trimmed."""

@@ -19,21 +19,24 @@ PIECES = 8
 
 class Reserve:
     def __init__(self, folder: Path) -> None:
-        self.is_whole = True
-        """No write has found the disk full since there last was room to spare."""
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._piece_bytes = 0
         self._pieces = 0
 
+    @property
+    def is_low(self) -> bool:
+        """What is left is for draining alone."""
+        return self._file is not None and self._pieces <= PIECES // 4
+
     def free_bytes(self) -> int:
-        """What the disk has beyond the reserve. It takes back what it has given up, once that is to spare."""
+        """What the disk has beyond the reserve, or lacks of it. It takes back what it has given up, once it can."""
         usage = shutil.disk_usage(self._folder)
         self._piece_bytes = self._piece_bytes or int(min(HELD_BYTES, MAX_SHARE * usage.total)) // PIECES
         owed = (PIECES - self._pieces) * self._piece_bytes
         spare = usage.free - int(min(LEFT_FREE_BYTES, MAX_SHARE * usage.total)) - owed
         if spare > 0 and owed:
-            self._pieces, self.is_whole = PIECES, True
+            self._pieces = PIECES
             with suppress(OSError, AttributeError):  # not every system can; then all of it is only left free
                 self._file = self._file or TemporaryFile(dir=self._folder)  # noqa: SIM115 - until `close`
                 os.posix_fallocate(self._file.fileno(), 0, PIECES * self._piece_bytes)
@@ -41,7 +44,6 @@ class Reserve:
 
     def release(self) -> bool:
         """Gives up a piece. False if there is none."""
-        self.is_whole = False
         if self._file is None or not self._pieces:
             return False
         self._pieces -= 1

@@ -44,8 +44,8 @@ class SqliteStore:
         await self._run("open", self._connect)
         return await self._run("open", tables.read_snapshot, self._db)
 
-    async def commit(self, changes: Changes) -> None:
-        await self._run("write", self._commit, self._db, changes)
+    async def commit(self, changes: Changes) -> bool:
+        return await self._run("write", self._commit, self._db, changes)
 
     async def read_page(self, stream: int, position: int, max_bytes: int) -> list[Envelope]:
         return await self._run("read", tables.read_page, self._db, stream, position, max_bytes)
@@ -94,13 +94,16 @@ class SqliteStore:
         elif version < FORMAT_VERSION:
             migrate(db, version)
 
-    def _commit(self, db: sqlite3.Connection, changes: Changes) -> None:
+    def _commit(self, db: sqlite3.Connection, changes: Changes) -> bool:
+        had_room = True
         while True:
             try:
-                return _transaction(db, changes)
+                _transaction(db, changes)
+                return had_room
             except sqlite3.Error as error:
                 if not _is_disk_full(error) or not self._reserve.release():
                     raise
+            had_room = False
             db.rollback()
             with suppress(sqlite3.Error):  # this lets the log start over, if there is room for it by now
                 db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
@@ -110,9 +113,8 @@ class SqliteStore:
             "SELECT page_count * page_size, freelist_count * page_size "
             "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
         )
-        free = self._reserve.free_bytes()
-        # Pages that have been freed can be used again, but only while the log has room to get them there.
-        return Space(size - reusable, max(free, 0) + reusable if self._reserve.is_whole else min(free, 0))
+        free = self._reserve.free_bytes() + reusable
+        return Space(size - reusable, min(free, 0) if self._reserve.is_low else free)
 
     def _create_owner_only(self) -> None:
         folder = self.path.parent

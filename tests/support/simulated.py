@@ -40,6 +40,7 @@ class SlowStore:
 
     async def commit(self, changes):
         await self._run(tables.write, changes)
+        return True
 
     async def read_page(self, *arguments):
         return await self._run(tables.read_page, *arguments)

@@ -223,6 +223,8 @@ class Group:
     def _keys_of(self, messages: list[Envelope]) -> list[int | None]:
         if not self.roster.is_sticky:
             return [None] * len(messages)
+        if key := self.roster.sole_key:
+            return list(map(crc32, map(str.encode, map(key.of, messages))))
         policy_for = self._services.dispatcher.policy_for
         keys = {topic: policy_for(topic).key for topic in set(map(_topic_of, messages))}
         return [crc32(key.of(each).encode()) if (key := keys[each.topic]) else None for each in messages]

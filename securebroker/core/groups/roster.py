@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from ...constraints import Constraints
+from ...constraints.keys import Key
 from ...security.access import Access
 from ...topics import shared, split_shared
 from ..dispatcher import Dispatcher
@@ -27,6 +28,8 @@ class Roster:
         self.wanted_count = partition_count
         """What the constraints say, which has to wait until there is no backlog."""
         self.is_sticky = False
+        self.sole_key: Key | None = None
+        """Set if all its topics surely have this one."""
         self.max_queued: int | None = None
         self._name = name
         self._dispatcher = dispatcher
@@ -38,7 +41,9 @@ class Roster:
         count = constraints.partitions_for(topics)
         self.is_sticky, self.wanted_count = count is not None, count or 0
         self.partition_count = self.partition_count or self.wanted_count
-        self.max_queued = constraints.policy_for(topics).lane.max_count
+        policy = constraints.policy_for(topics)
+        self.max_queued = policy.lane.max_count
+        self.sole_key = policy.key if constraints.is_uniform(topics, "key") else None
 
     def remove(self, member: Member) -> None:
         del self.members[member]

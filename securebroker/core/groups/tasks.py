@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
+from operator import attrgetter
 
 from ...errors import StoreError
 from ...message import MEMORY_OVERHEAD_BYTES, Envelope
 from ...store.interface import Changes, FlightRow, Store
 from .task import Task
+
+_id_of = attrgetter("id")
 
 TASK_BYTES = 2 * MEMORY_OVERHEAD_BYTES  # what one costs in memory beyond its message's size
 
@@ -38,7 +41,7 @@ class Tasks:
 
     def add(self, messages: list[Envelope], sizes: list[int], keys: list[int | None]) -> list[Task]:
         sequences = range(self._sequence, self._sequence + len(messages))
-        tasks = list(map(Task, sequences, messages, [message.id for message in messages], sizes, keys))
+        tasks = list(map(Task, sequences, messages, map(_id_of, messages), sizes, keys))
         self._all.update(zip(sequences, tasks, strict=True))
         self._sequence += len(tasks)
         self.bytes += sum(sizes)
