@@ -1,7 +1,9 @@
 """Keeps other people's text harmless, and their mistakes from flooding the log."""
 
 import asyncio
+import json
 import logging
+from datetime import UTC, datetime
 
 log = logging.getLogger("securebroker")
 
@@ -20,6 +22,15 @@ def printable(text: str, limit: int = 200) -> str:
 
 def quoted(text: str, limit: int = 200) -> str:
     return f"'{printable(text, limit)}'"
+
+
+class JsonFormatter(logging.Formatter):
+    """An object a line."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        line = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}
+        return json.dumps(line | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 
 class ThrottledLog:

@@ -95,6 +95,18 @@ def test_client_that_has_left_a_blocked_lane_does_not_wait_behind_others(start, 
     assert connect(broker, "second").publish("free").code == 0x10
 
 
+def test_line_that_is_past_a_full_queue_does_not_wait_behind_others(start, connect, leave):
+    leave(broker := start(rules("t", overflow="block", max_queued=1)))
+    first, second = connect(broker), connect(broker)
+    pipeline(first, numbers(2))
+    pipeline(first, numbers(1), "free", qos=2)
+    codes(first, 1)
+    pipeline(second, numbers(1))
+    second.assert_quiet()
+    connect(broker, "away", durable=True, receive_maximum=1)
+    assert (codes(first, 1), first.expect(mqtt.PubRec).code) == ([0], 0x10)
+
+
 def test_client_that_is_neither_read_nor_moving_meets_its_keep_alive(start, connect, leave):
     leave(broker := start(rules(overflow="block", max_queued=1), max_held_bytes=1))
     pipeline(publisher := connect(broker, keep_alive=1), numbers(2))

@@ -314,7 +314,7 @@ def test_refused_or_oversized_message_is_a_dead_letter_at_once(broker, connect, 
     assert member.payloads(1) == [b"good"]
     member.assert_quiet()
     reasons = [letter["reason"].partition(": ")[2] for letter in admin_of(broker).ask("dead-letters/list")["letters"]]
-    assert reasons == ["it is over the client's Maximum Packet Size", r"no such\ncustomer"]
+    assert reasons == ["it is too large for the client, or not text that its protocol can carry", r"no such\ncustomer"]
     assert queue_of(broker, GROUP)["drops"] == {"dead letter": 2}
 
 

@@ -75,7 +75,7 @@ def test_random_damage_never_harms_the_broker(broker, connect):
 
 
 def test_peer_that_never_says_connect_is_cut_off(broker, dial, monkeypatch):
-    monkeypatch.setattr("securebroker.server.mqtt_adapter.CONNECT_TIMEOUT_S", 0.05)
+    monkeypatch.setattr("securebroker.server.adapter.CONNECT_TIMEOUT_S", 0.05)
     client = dial(broker)
     client.send(b"\x10")
     assert client.read() is None

@@ -99,8 +99,8 @@ def test_hashing_holds_up_no_other_client(broker, log_in, monkeypatch, cleanup):
 def test_repeated_failures_wait_even_in_parallel_and_other_names_do_not(broker, log_in, monkeypatch):
     monkeypatch.setattr(logins, "FIRST_DELAY_S", 3600)
     monkeypatch.setattr(logins, "MAX_DELAY_S", 3600)
-    monkeypatch.setattr("securebroker.server.mqtt_adapter.CONNECT_TIMEOUT_S", 1)
-    monkeypatch.setattr("securebroker.server.mqtt_adapter.LOGIN_TIMEOUT_S", 1)
+    monkeypatch.setattr("securebroker.server.adapter.CONNECT_TIMEOUT_S", 1)
+    monkeypatch.setattr("securebroker.server.adapter.LOGIN_TIMEOUT_S", 1)
     guesses = [log_in(broker, "admin", b"guess %d" % n) for n in range(6)]
     assert code(log_in(broker, "pump", b"hunter2")) == 0
     assert sorted(map(code, guesses)) == [0x86] * logins.FREE_FAILURES + [0x89] * 3

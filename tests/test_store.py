@@ -100,7 +100,7 @@ def test_deleting_owners_leaves_no_row():
     )
     with closing(sqlite3.connect("data/broker.db")) as db:
         tables = [name for (name,) in db.execute("SELECT name FROM sqlite_master WHERE type = 'table'")]
-        assert len(tables) == 16
+        assert len(tables) == 17
         assert [name for name in tables if db.execute(f"SELECT * FROM {name}").fetchall()] == []
 
 

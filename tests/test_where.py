@@ -159,6 +159,21 @@ def test_earlier_backlogs_are_bounded_and_safe_from_the_traffic_of_others(start,
     assert (queue_of(broker, "s")["backlog"], queue_of(broker, "s")["drops"]) == (6, {})
 
 
+def test_going_back_to_an_earlier_filter_drops_only_what_is_over_the_limit(start, connect, leave, queue_of):
+    leave(broker := start(rules(max_queued=3)), "other")
+    subscriber, publisher = connect(broker, "s", durable=True, receive_maximum=1), connect(broker)
+    subscriber.subscribe("t")
+    publisher.publish_many("t", temps(1, 2, 3))
+    first = subscriber.expect(mqtt.Publish)
+    subscriber.subscribe("t", user=HOT)
+    publisher.publish_many("t", temps(0) * 20)
+    subscriber.subscribe("t")
+    publisher.publish_many("t", temps(4, 5))
+    assert queue_of(broker, "s")["drops"] == {"queue full": 1}
+    subscriber.send(mqtt.PubAck(first.packet_id))
+    assert subscriber.payloads(3) == temps(3, 4, 5)
+
+
 def test_members_share_one_filter_and_a_group_of_the_constraints_takes_none(start, client):
     broker = start(rules("t", groups="named"))
     first, second = client(broker, session="away"), client(broker)

@@ -12,7 +12,7 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import admin, broker, certs, constraints, letters, messages, queues, trust
+from . import admin, broker, certs, clients, constraints, letters, messages, queues, topics, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
@@ -20,6 +20,8 @@ app.add_typer(messages.app)
 app.add_typer(admin.app)
 app.add_typer(letters.app)
 app.add_typer(queues.app)
+app.add_typer(clients.app)
+app.add_typer(topics.app)
 app.add_typer(trust.app)
 app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")

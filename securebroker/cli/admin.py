@@ -1,9 +1,12 @@
 """Commands that administer a running broker."""
 
+from pathlib import Path
+from typing import Annotated
+
 import typer
 
 from .options import AsJson, Connection, with_groups
-from .output import remark, say, say_json, warn_of
+from .output import age, remark, say, say_json, say_table, warn_of
 
 app = typer.Typer()
 
@@ -26,3 +29,54 @@ def reload(as_json: AsJson = False, *, connection: Connection) -> None:
         else:
             remark(f"error: kept the last good {part['name']}: {part['detail']}")
     raise typer.Exit(not all(part["loaded"] for part in parts))
+
+
+@app.command("status")
+@with_groups
+def status(as_json: AsJson = False, *, connection: Connection) -> None:
+    """Show the broker's figures. Exits 1 if it cannot take messages."""
+    with connection.administrator() as admin:
+        now = admin.ask("status")
+    del now["ok"]
+    if as_json:
+        say_json(now)
+    else:
+        say_table(
+            [
+                ("state", now["problem"] or "ok"),
+                ("version", now["version"]),
+                ("up for", age(now["uptime_s"])),
+                ("online", _itemised(now["by_protocol"])),
+                ("sessions", f"{now['sessions']}, with {now['subscriptions']} subscriptions"),
+                ("groups", now["groups"]),
+                ("accepted", now["accepted"]),
+                ("refused", _itemised(now["refusals"])),
+                ("delivered", now["delivered"]),
+                ("dropped", _itemised(now["drops"])),
+                ("backlog", now["backlog"]),
+                ("retained", now["retained"]),
+                ("turned away", _itemised(now["refused_connections"])),
+                ("store", f"{now['store_bytes'] / 2**20:.1f} MiB"),
+            ]
+        )
+    raise typer.Exit(bool(now["problem"]))
+
+
+def _itemised(counts: dict[str, int]) -> str:
+    items = ", ".join(f"{count} {kind}" for kind, count in counts.items())
+    return f"{sum(counts.values())} ({items})" if counts else "0"
+
+
+@app.command("backup")
+@with_groups
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Made if it is missing; must hold no store.")],
+    *,
+    connection: Connection,
+) -> None:
+    """Copy the store of a running broker, as of one moment. To restore it, start a broker with --data FOLDER."""
+    from ..client.backup import take_backup
+
+    with connection.administrator() as admin:
+        path, size = take_backup(admin, folder)
+    say(f"Saved {size / 2**20:.1f} MiB as {path}. To run on it, give the broker --data {folder}")

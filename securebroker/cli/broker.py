@@ -1,7 +1,6 @@
 """Commands that set up, check and run a broker."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,7 +10,7 @@ from ..config.line import LISTENER_CLASSES, is_dotted_name, listener_class, load
 from ..config.scaffold import write_templates
 from ..config.switches import SWITCHES
 from ..errors import ConfigError
-from ..logs import log
+from ..logs import JsonFormatter, log
 from .options import Strict
 from .output import say, warn_of
 
@@ -42,8 +41,15 @@ def _load(words: list[str]) -> "Service":
 def serve(words: list[str]) -> None:
     from ..server.process import serve_until_signalled
 
+    def load() -> "Service":
+        service = _load(words)
+        log.setLevel(service.settings.log_level.upper())
+        for handler in logging.root.handlers if service.settings.log_format == "json" else ():
+            handler.setFormatter(JsonFormatter())
+        return service
+
     log.setLevel(logging.INFO)
-    serve_until_signalled(partial(_load, words))
+    serve_until_signalled(load)
 
 
 @app.command("init")

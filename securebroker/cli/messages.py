@@ -4,13 +4,16 @@ import math
 import re
 import time
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from .. import java
+from ..errors import ConfigError
 from ..logs import quoted
 from ..records import Record, record_of
+from .inputs import opened, publish_lines, read_all
 from .options import MAX_COUNT, AsJson, Connection, Encoding, with_groups
 from .output import remark, say, say_json, until_interrupted
 
@@ -40,19 +43,27 @@ def pub(
     message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Else all of standard input.")] = None,
     qos: Qos = 1,
     retain: Annotated[bool, typer.Option("--retain", "-r", help="Keep it for later subscribers.")] = False,
+    file: Annotated[Path | None, typer.Option("--file", "-f", help="Read this, not standard input.")] = None,
+    lines: Annotated[bool, typer.Option("--lines", "-l", help="A message for each line that is not blank.")] = False,
     *,
     encoding: Encoding,
     connection: Connection,
 ) -> None:
-    """Publish one message. If the broker refuses it, print why and exit 1.
+    """Publish one message, or one for each line. If the broker refuses any, print why and exit 1.
 
     \b
       securebroker pub sensors/7/temp 21.5
       securebroker pub --retain --as pump-7 devices/7/status '{"on": true}'
       securebroker pub legacy/names --java String hello
+      tail -f events.jsonl | securebroker pub events --lines
     """
+    if message is not None and (file or lines):
+        raise ConfigError("--file and --lines take the place of MESSAGE; for a file, write --file PATH")
     client = connection.client()
-    payload = encoding.payload(message)
+    if lines:
+        with opened(file) as source, client:
+            raise typer.Exit(publish_lines(client, topic, source, encoding, qos, retain))
+    payload = encoding.decode(read_all(file)) if file else encoding.payload(message)
     with client:
         client.publish(topic, payload, qos=qos, retain=retain)
 

@@ -88,9 +88,13 @@ class Encoding:
 
     def payload(self, typed: str | None) -> bytes:
         """Of what was typed, or else of all of standard input."""
+        return self.decode(_piped_input() if typed is None else os.fsencode(typed))
+
+    def __post_init__(self) -> None:
         if self.java and self.is_hex:
             raise ConfigError("--java and --hex each say how to read the message; give one of them")
-        data = _piped_input() if typed is None else os.fsencode(typed)
+
+    def decode(self, data: bytes) -> bytes:
         try:
             if self.java is not None:
                 return text_to_java(data.decode(), self.java)

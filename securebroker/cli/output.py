@@ -47,6 +47,13 @@ def say_table(rows: Sequence[Sequence[object]], *, right: Collection[int] = (), 
         say(indent + "  ".join(padded).rstrip())
 
 
+def age(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    unit, length = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
+    return f"{int(seconds // length)}{unit}"
+
+
 def remark(line: str) -> None:
     """For what is not the command's result."""
     print(printable(line, 4000), file=sys.stderr)

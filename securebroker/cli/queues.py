@@ -10,7 +10,7 @@ import typer
 from ..errors import ConfigError
 from ..logs import quoted
 from .options import AsJson, Connection, check_printable, with_groups
-from .output import remark, say, say_json, say_table
+from .output import age, remark, say, say_json, say_table
 
 app = typer.Typer()
 
@@ -82,18 +82,11 @@ def _cells(row: Row) -> tuple[object, ...]:
     if row["kind"] == "group":
         state = f"{sum(member['online'] for member in row['members'])} of {row['member_count']} online"
     drops = ", ".join(f"{count} {why}" for why, count in row["drops"].items())
-    return row["name"], row.get("identity", "-"), state, row["backlog"], _age(row["oldest_s"]), drops or "0"
+    return row["name"], row.get("identity", "-"), state, row["backlog"], age(row["oldest_s"]), drops or "0"
 
 
 def _member_cells(member: Row) -> tuple[object, ...]:
     return *itemgetter("client_id", "identity", "state", "unacknowledged")(member), _ranges(member["partitions"])
-
-
-def _age(seconds: float | None) -> str:
-    if seconds is None:
-        return "-"
-    unit, length = next((each for each in (("d", 86400), ("h", 3600), ("m", 60)) if seconds >= 2 * each[1]), ("s", 1))
-    return f"{int(seconds // length)}{unit}"
 
 
 def _ranges(partitions: list[int]) -> str:

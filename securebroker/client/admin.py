@@ -5,7 +5,7 @@ import secrets
 from collections.abc import Iterator
 from typing import Any
 
-from ..errors import ConfigError
+from ..errors import ConfigError, Rejected
 from ..records import Record
 from .sync_client import Client
 
@@ -28,7 +28,9 @@ class Administrator:
             continue  # it answers a request that was given up
         response: dict[str, Any] = json.loads(message.payload)
         if not response["ok"]:
-            raise ConfigError(response["error"])
+            raise (
+                Rejected(response["error"], response["code"]) if "code" in response else ConfigError(response["error"])
+            )
         return response
 
     def letter_pages(self, verb: str, **selection: object) -> Iterator[dict[str, Any]]:
@@ -41,16 +43,17 @@ class Administrator:
             selection.setdefault("before", page["newest"] + 1)
             selection[end] = page["reached"]
 
-    def queues(self, **selection: object) -> Iterator[dict[str, Any]]:
-        after: int | None = 0
-        while after is not None:
-            page = self.ask("queues/list", **selection, after=after)
-            yield from page["queues"]
-            after = page["reached"]
+    def rows(self, name: str, key: str, **selection: object) -> Iterator[Record]:
+        """What is under `key` in every page of a listing."""
+        after = None
+        while True:
+            page = self.ask(name, **selection, after=after)
+            yield from page[key]
+            if (after := page["reached"]) is None:
+                return
+
+    def queues(self, **selection: object) -> Iterator[Record]:
+        return self.rows("queues/list", "queues", **selection)
 
     def retained(self) -> Iterator[Record]:
-        after: str | None = ""
-        while after is not None:
-            page = self.ask("retained/list", after=after)
-            yield from page["messages"]
-            after = page["reached"]
+        return self.rows("retained/list", "messages")

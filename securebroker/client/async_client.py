@@ -3,11 +3,11 @@
 import secrets
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from ..errors import ConfigError, ConnectionFailed
 from ..mqtt import packets as mqtt
-from ..mqtt.extensions import REJOIN
+from ..mqtt.extensions import ORIGINS, REJOIN
 from ..mqtt.properties import Properties
 from . import arguments, exchanges
 from .arguments import Topic
@@ -36,6 +36,8 @@ class AsyncClient:
     `session` names a durable session: the broker keeps its subscriptions and messages while the client is away,
     for `session_expiry` seconds or else as long as it allows. `fresh` first discards what it has kept so far.
 
+    With `origins`, each message has its `sender` and `time` from the broker.
+
     `timeout` is how many seconds a request waits for its answer unless it says otherwise. None is for ever.
     """
 
@@ -54,6 +56,7 @@ class AsyncClient:
         session_expiry: int | None = None,
         fresh: bool = False,
         will: Will | None = None,
+        origins: bool = False,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
     ) -> None:
@@ -84,7 +87,7 @@ class AsyncClient:
                 session_expiry=expiry,
                 receive_maximum=RECEIVE_MAXIMUM,
                 request_response_info=1,
-                user=((REJOIN, "false"),) if session else (),
+                user=((REJOIN, "false"),) * bool(session) + ((ORIGINS, "true"),) * bool(origins),
             ),
         )
 
@@ -235,7 +238,7 @@ class AsyncClient:
         )
         session, wish = self._open_session(), Wish(wanted, arguments.to_extensions(filter, where, prefetch))
         mailbox = await session.subscribe(wish, self._patience(timeout))
-        return AsyncSubscription(Source(mailbox, bool(auto_ack), session.partitions, self.publish))
+        return AsyncSubscription(Source(mailbox, bool(auto_ack), session.partitions, self.publish, session.has_origins))
 
     async def unsubscribe(self, filter: Topic, *, group: str | None = None, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages.
@@ -243,6 +246,32 @@ class AsyncClient:
         A member leaves its group: its unread messages go to the others, and it can still answer for the rest.
         """
         await self._open_session().unsubscribe(arguments.to_filter(filter, group), self._patience(timeout))
+
+    async def create_topic(self, topic: str, *, timeout: Patience = ...) -> bool:
+        """Declares a topic, for good. False if it was declared already."""
+        arguments.check_topic(topic)
+        return bool((await self._ask("topics/create", timeout, topic=topic))["created"])
+
+    async def delete_topic(self, topic: str, *, timeout: Patience = ...) -> bool:
+        """Removes its declaration, its retained message and everybody's subscriptions to exactly it.
+
+        Their backlogs are still delivered. False if there was none of these.
+        """
+        arguments.check_topic(topic)
+        return bool((await self._ask("topics/delete", timeout, topic=topic))["deleted"])
+
+    async def topics(self, filter: str = "#", *, timeout: Patience = ...) -> list[str]:
+        """Those that are declared or that the constraints name in full, and that this client may use."""
+        arguments.check_filter(filter)
+        found, after = [], ""
+        while after is not None:
+            page = await self._ask("topics/list", timeout, filter=filter, after=after)
+            found += [row["topic"] for row in page["topics"]]
+            after = page["reached"]
+        return found
+
+    async def _ask(self, name: str, timeout: Patience = ..., /, **given: object) -> dict[str, Any]:
+        return await exchanges.ask(self._open_session(), name, given, self._patience(timeout))
 
     def _patience(self, timeout: Patience) -> float | None:
         if isinstance(timeout, EllipsisType):

@@ -9,6 +9,7 @@ from copy import copy
 from ..errors import ConnectionFailed, SecureBrokerError
 from .message import Message
 
+MAX_CONTROL_REQUESTS = 8  # under way at once, as the broker keeps few waiting; further ones wait their turn
 MAX_RECEIPTS = 1000  # awaited at once, which is within what the broker keeps; further publishes wait their turn
 
 
@@ -28,6 +29,7 @@ class Call:
 class Calls:
     def __init__(self) -> None:
         self.receipt_slots = asyncio.Semaphore(MAX_RECEIPTS)
+        self.request_slots = asyncio.Semaphore(MAX_CONTROL_REQUESTS)
         self._open: dict[bytes | None, Call] = {}
 
     @contextmanager
@@ -49,7 +51,7 @@ class Calls:
         for call in self._open.values():
             if call.needs_connection and call.is_taken:
                 call.resolve(
-                    ConnectionFailed("the broker took the message, but the connection ended before its receipt")
+                    ConnectionFailed("the broker took the message, but the connection ended before its answer")
                 )
 
     def fail(self, error: SecureBrokerError) -> None:

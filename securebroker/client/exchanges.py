@@ -2,11 +2,12 @@
 
 import asyncio
 import math
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from hashlib import sha256
+from typing import Any
 
 from msgspec import structs
 
@@ -111,21 +112,32 @@ async def wait_for_subscribers(session: Session, topic: str, count: int, online:
 
 async def _count_subscribers(session: Session, topic: str, online: bool) -> int:
     """0 if the broker cannot say just now."""
-    with session.calls.open(needs_connection=True) as call:
-        properties = Properties(response_topic=NOTICE_TOPIC, correlation_data=call.token)
-        packet = mqtt.Publish("$CONTROL/subscribers/count", to_bytes({"topic": topic}), 1, properties=properties)
-        try:
-            answer = (await _exchange(session, packet, call, POLL_TIMEOUT_S, "no answer has come")).json()
-        except Rejected as refusal:
-            if refusal.code == Reason.QUOTA_EXCEEDED:
-                return 0
-            raise Rejected(f"this broker does not count subscribers: {refusal}", refusal.code) from None
-        except (Timeout, ConnectionFailed):
-            session.check_usable()
+    try:
+        answer = await ask(session, "subscribers/count", {"topic": topic}, POLL_TIMEOUT_S)
+    except Rejected as refusal:
+        if refusal.code == Reason.QUOTA_EXCEEDED:
             return 0
-    if not answer.get("allowed"):
-        raise Rejected(printable(answer.get("reason") or answer["error"], 2000), answer.get("code", 0x80))
+        raise Rejected(f"this broker does not count subscribers: {refusal}", refusal.code) from None
+    except (Timeout, ConnectionFailed):
+        session.check_usable()
+        return 0
+    if not answer["allowed"]:
+        raise Rejected(printable(answer["reason"], 2000), answer["code"])
     return int(answer["online" if online else "subscribers"])
+
+
+async def ask(session: Session, name: str, arguments: Mapping[str, object], timeout: float | None) -> dict[str, Any]:
+    """Makes a request on the control channel. Raises Rejected for a no, and ConfigError for bad arguments."""
+    given = to_bytes({key: value for key, value in arguments.items() if value is not None})
+    async with session.calls.request_slots:
+        with session.calls.open(needs_connection=True) as call:
+            properties = Properties(response_topic=NOTICE_TOPIC, correlation_data=call.token)
+            packet = mqtt.Publish(f"$CONTROL/{name}", given, 1, properties=properties)
+            response: dict[str, Any] = (await _exchange(session, packet, call, timeout, "no answer has come")).json()
+    if response["ok"]:
+        return response
+    cause = printable(response["error"], 2000)
+    raise Rejected(cause, response["code"]) if "code" in response else ConfigError(cause)
 
 
 async def _exchange(
@@ -144,6 +156,7 @@ async def _exchange(
         answer = await call.answer
     if isinstance(answer, SecureBrokerError):
         raise answer
+    answer._has_origin = session.has_origins
     return answer
 
 

@@ -19,7 +19,7 @@ from .arguments import require
 class Message:
     """A message that a subscription received."""
 
-    __slots__ = ("_answer", "_label", "_packet", "_publish", "after_gap")
+    __slots__ = ("_answer", "_has_origin", "_label", "_packet", "_publish", "after_gap")
 
     def __init__(self, packet: Publish, answer: Callable[[Answer], None] | None, label: Label | None = None) -> None:
         self.after_gap = False
@@ -27,6 +27,7 @@ class Message:
         self._packet = packet
         self._answer = answer
         self._label = label
+        self._has_origin = False
         self._publish: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
@@ -34,7 +35,7 @@ class Message:
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy, as for another process, has the content. Only the original can be acknowledged."""
-        return Message, (self._packet, None, self._label)
+        return Message, (self._packet, None, self._label), (None, {"_has_origin": self._has_origin})
 
     @property
     def topic(self) -> str:
@@ -69,7 +70,17 @@ class Message:
     @property
     def properties(self) -> dict[str, str]:
         """The user properties. Of several with one name, the last."""
-        return dict(self._packet.properties.user[: -1 if self._label else None])
+        return dict(self._packet.properties.user[2 * self._has_origin : -1 if self._label else None])
+
+    @property
+    def sender(self) -> str | None:
+        """With `origins=True`: its publisher's verified identity, or the client id where that is anonymous."""
+        return self._packet.properties.user[0][1] if self._has_origin else None
+
+    @property
+    def time(self) -> float | None:
+        """With `origins=True`: when the broker received it, in seconds since the Unix epoch."""
+        return float(self._packet.properties.user[1][1]) if self._has_origin else None
 
     @property
     def content_type(self) -> str | None:

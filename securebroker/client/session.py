@@ -13,7 +13,7 @@ from msgspec import structs
 from ..errors import ConnectionFailed, Rejected, SecureBrokerError, Timeout
 from ..logs import log, quoted
 from ..mqtt import packets as mqtt
-from ..mqtt.extensions import NOTICE_TOPIC, WHERE
+from ..mqtt.extensions import NOTICE_TOPIC, ORIGINS, WHERE
 from ..mqtt.properties import NO_PROPERTIES, Properties
 from ..mqtt.reasons import Reason
 from ..topics import split_shared
@@ -48,6 +48,7 @@ class Session:
         self.present = False
         self.client_id = connect.client_id
         self.reply_prefix = "replies"
+        self.has_origins = False
         self.calls = Calls()
         self.partitions: dict[str, frozenset[int]] = {}
         """By group, from `$share/` on."""
@@ -256,6 +257,7 @@ class Session:
         self.connection, self.present = connection, session_present
         self._identifiers_work = connection.limits.subscription_ids_available != 0
         self.reply_prefix = (connection.limits.response_info or self.reply_prefix).rstrip("/")
+        self.has_origins = (ORIGINS, "ok") in connection.limits.user
         self._connect.clean_start = not self._durable  # a fresh start is made only once
         certain, self._certain = self._certain, True
         self._inbox.connected(connection, session_present, certain=certain)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from ..errors import ConnectionFailed
-from ..logs import quoted
+from ..logs import log, quoted
 from .arguments import check_timeout
 from .mailbox import Mailbox
 from .message import Message
@@ -19,6 +19,7 @@ class Source(NamedTuple):
     auto_ack: bool
     partitions: Mapping[str, frozenset[int]]
     publish: Callable[..., Any]
+    has_origins: bool
 
 
 class BaseSubscription:
@@ -57,13 +58,16 @@ class BaseSubscription:
         self._finish(self._current)
         for message in self._in_hand.get(reader, ()):
             if message._label and message._answer and self._source.auto_ack:
+                log.warning(
+                    "a loop left a message to %s unanswered, so it has failed; see ack()", quoted(message.topic)
+                )
                 message.retry(reason="its loop was left")
         self._in_hand[reader] = []
         return self._in_hand[reader]
 
     def _adopt(self, message: Message | None) -> Message | None:
         if message:
-            message._publish = self._source.publish
+            message._publish, message._has_origin = self._source.publish, self._source.has_origins
         return message
 
     def _finish(self, message: Message | None) -> None:

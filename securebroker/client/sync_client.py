@@ -128,6 +128,7 @@ class Client:
         session_expiry: int | None = None,
         fresh: bool = False,
         will: Will | None = None,
+        origins: bool = False,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
     ) -> None:
@@ -144,6 +145,7 @@ class Client:
             session_expiry=session_expiry,
             fresh=fresh,
             will=will,
+            origins=origins,
             keep_alive=keep_alive,
             timeout=timeout,
         )
@@ -298,6 +300,18 @@ class Client:
     def unsubscribe(self, filter: Topic, *, group: str | None = None, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages; or leaves a group."""
         self._running_worker().call(self._client.unsubscribe(filter, group=group, timeout=timeout))
+
+    def create_topic(self, topic: str, *, timeout: Patience = ...) -> bool:
+        """Declares a topic, for good. False if it was declared already."""
+        return self._running_worker().call(self._client.create_topic(topic, timeout=timeout))
+
+    def delete_topic(self, topic: str, *, timeout: Patience = ...) -> bool:
+        """Removes its declaration, its retained message and everybody's subscriptions to exactly it."""
+        return self._running_worker().call(self._client.delete_topic(topic, timeout=timeout))
+
+    def topics(self, filter: str = "#", *, timeout: Patience = ...) -> list[str]:
+        """Those that are declared or that the constraints name in full, and that this client may use."""
+        return self._running_worker().call(self._client.topics(filter, timeout=timeout))
 
     def _running_worker(self) -> _Worker:
         if (worker := self._worker) is None:

@@ -43,6 +43,7 @@ class ListenerSettings:
     """None: every address with TLS, and loopback without."""
     tls: TlsFiles | None = None
     passwords: Path | None = None
+    origins: tuple[str, ...] = ()
     own_class: str | None = None
     """The dotted name of a user's listener. Only loading it tells whether `tls` counts, and which switches it has."""
     own_switches: tuple[tuple[str, str], ...] = ()
@@ -96,6 +97,10 @@ class Settings:
     access: OptionalFile = OptionalFile()
     data: Path = Path("data")
     admins: tuple[str, ...] = ("admin",)
+    topics: str = "open"
+    metrics: tuple[str, int] | None = None
+    log_level: str = "info"
+    log_format: str = "text"
     limits: Limits = Limits()
     base: Path = Path()
     """The folder that relative paths started from."""

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from ..errors import did_you_mean
 from ..logs import quoted
-from .settings import PROTOCOLS
+from .origins import normal_origin
+from .settings import LOOPBACK, PROTOCOLS
 from .units import limit_of, parse_count, parse_duration, parse_size
 
 
@@ -46,6 +48,25 @@ def _admin(text: str) -> str:
     return text
 
 
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"{quoted(text)} means nothing here; {did_you_mean(text, choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _address(text: str) -> tuple[str, int]:
+    host, _, port = text.rpartition(":")
+    if not port.isdigit():
+        raise ValueError(f"{quoted(text)} is not PORT or HOST:PORT")
+    return _host(host) or LOOPBACK, _port(port)
+
+
+_LOG_LEVEL = _one_of("debug", "info", "warning", "error")
+
+
 class Switch(NamedTuple):
     names: tuple[str, ...]
     scope: Literal["listener", "tls", "own", "broker", "limits"]
@@ -67,10 +88,15 @@ SWITCHES = (
     Switch(("--issuer",), "tls", "issuers", str, "CN of a trusted CA that has no key usage; repeatable", repeats=True),
     Switch(("--crl",), "tls", "crl", str, "Revocation list, or none (crl.pem beside -t)"),
     Switch(("--passwords",), "listener", "passwords", Path, "File of logins for clients with no certificate"),
+    Switch(("--origin",), "listener", "origins", normal_origin, "Web origin for WebSockets; repeatable", repeats=True),
     Switch(("--access",), "broker", "access", str, "Who may use which topics, or none (access.ini)"),
     Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
     Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
     Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
+    Switch(("--topics",), "broker", "topics", _one_of("open", "declared"), "open, or declared ones only (open)"),
+    Switch(("--metrics",), "broker", "metrics", _address, "[HOST:]PORT for /metrics and /healthz (off)"),
+    Switch(("--log-level",), "broker", "log_level", _LOG_LEVEL, "debug, info, warning or error (info)"),
+    Switch(("--log-format",), "broker", "log_format", _one_of("text", "json"), "text or json (text)"),
     Switch(("--max-message",), "limits", "max_message_bytes", limit_of(parse_size), "Largest packet (4MiB)"),
     Switch(("--max-connections",), "limits", "max_connections", limit_of(parse_count), "Open at once (20000)"),
     Switch(("--max-disk",), "limits", "max_disk_bytes", limit_of(parse_size), "Store (free space less a reserve)"),

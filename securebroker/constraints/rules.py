@@ -83,6 +83,10 @@ class Constraints:
             groups = [group for group in groups if covers(group[0].filter, topic)]
         return sorted((block for group in groups for block in group), key=attrgetter("line"))
 
+    def names(self, topic: str) -> bool:
+        """Whether a block is about this topic. One for every topic is about none in particular."""
+        return any(block.filter != "#" and not block.exception_for(topic) for block in self.blocks_for(topic))
+
     def rules_for(self, topic: str) -> tuple[Rule, ...]:
         """The rules that apply to `topic`, or to every topic of a filter, in the order to run them."""
         blocks = self.blocks_for(topic)

@@ -8,6 +8,7 @@ from msgspec import Struct, structs
 from ..message import Envelope
 from ..mqtt.packets import MAX_PACKET_ID
 from ..store.interface import SubscriptionRow
+from .ledger import Drop
 
 
 class Terms(Struct, frozen=True, cache_hash=True):
@@ -110,6 +111,16 @@ class Flight(Struct, gc=False):
 
 class Outlet(Protocol):
     """A session's connection. It calls the outbox's `pump` when it stops being congested."""
+
+    protocol: str
+    misfit: Drop
+    """What it is called when a message cannot be sent on it."""
+
+    @property
+    def peer(self) -> str: ...
+
+    @property
+    def age_s(self) -> float: ...
 
     @property
     def window(self) -> int:

@@ -14,6 +14,7 @@ class Disk:
     def __init__(self, journal: Journal, max_bytes: int | None) -> None:
         self.refusal = ""
         """What a publisher is told while it `is_full`."""
+        self.used_bytes = 0
         self.changes = ThrottledLog("times the store became full")
         self._journal = journal
         self._max_bytes = max_bytes or math.inf
@@ -21,7 +22,7 @@ class Disk:
         self._allowed = math.inf
         """What `_spent` may come to."""
         self._is_measuring = self._was_full = False
-        journal.on_disk_full = lambda: self.note(Space(0, 0), self._spent)  # the reserve would not last a tick
+        journal.on_disk_full = lambda: self.note(Space(self.used_bytes, 0), self._spent)  # a tick is too long
 
     @property
     def is_full(self) -> bool:
@@ -41,6 +42,7 @@ class Disk:
         self._is_measuring = False
 
     def note(self, space: Space, spent: int = 0) -> None:
+        self.used_bytes = space.used
         within_limit = self._max_bytes - space.used
         self._allowed = spent + min(within_limit, space.free)
         if within_limit <= space.free:

@@ -13,14 +13,16 @@ from ..mqtt.reasons import Reason, is_failure
 from ..records import Kind
 from ..security.access import Access
 from .dead_letters import DeadLetters
+from .declarations import Declarations
 from .delivery import Burst
 from .disk import Disk
+from .meter import Meter
 from .queues import Feed, Feeds
 from .quotas import Quotas
 from .regulator import Regulator, stamped
 from .retained import Retained
 from .routes import Route, Routes
-from .verdicts import ACCEPTED, FOR_THE_BROKER, UNHEARD, Verdict, not_granted
+from .verdicts import ACCEPTED, FOR_THE_BROKER, UNHEARD, Verdict, barred, not_granted
 
 MIN_JUDGED_TOGETHER = 8  # fewer messages are quicker to judge one by one
 
@@ -35,13 +37,15 @@ class Dispatcher:
         disk: Disk,
         retained: Retained,
         dead_letters: DeadLetters,
+        declarations: Declarations,
+        meter: Meter,
         quotas: Quotas,
         clock: Callable[[], float],
         last_id: int,
     ) -> None:
         self.last_id = last_id
-        self.refused = 0
-        """How many publishes it has refused."""
+        self.constraints = constraints
+        self._meter = meter
         self.on_request: Callable[[Envelope], Verdict] = lambda _: FOR_THE_BROKER
         """Takes what is published under $CONTROL/."""
         self._refusals = ThrottledLog("messages were refused; 'securebroker dead-letters' lists them")
@@ -52,10 +56,11 @@ class Dispatcher:
         self._retained = retained
         self._dead_letters = dead_letters
         self._clock = clock
-        self._routes = Routes(constraints, feeds, quotas.max_route_bytes)
+        self._routes = Routes(constraints, feeds, declarations, quotas.max_route_bytes)
 
     def enforce(self, constraints: Constraints) -> None:
         """Judges by these from the next message on."""
+        self.constraints = constraints
         self._routes.enforce(constraints)
 
     @property
@@ -77,7 +82,8 @@ class Dispatcher:
     def bar_for(self, identity: str, topic: str) -> Verdict | None:
         """Why nothing that this identity publishes to this topic goes to subscribers."""
         route = self._routes.resolve(topic)
-        if not route.barred and route.writers and not route.writers.admits(identity):
+        # One that may not publish there does not learn whether the topic is declared.
+        if route.writers and not route.writers.admits(identity) and not barred(topic):
             return not_granted(identity, "publish", topic)
         return route.barred
 
@@ -148,15 +154,21 @@ class Dispatcher:
         self._dispatch(run, run_route)
         return verdicts
 
-    def publish_will(self, will: Envelope) -> None:
-        [verdict] = self.publish([will])
-        if will.qos and verdict.code == Reason.QUOTA_EXCEEDED:  # nobody is left to send it again
-            self._dead_letters.add(Kind.REFUSED, will, verdict.code, verdict.reason)
+    def publish_unattended(self, messages: list[Envelope], *, may_wait: bool = False) -> list[Verdict]:
+        """For messages whose publisher will not hear of a refusal, and so cannot send them again."""
+        verdicts = self.publish(messages, may_wait=may_wait)
+        for message, verdict in zip(messages, verdicts, strict=False):
+            self._record_lack_of_room(message, verdict)
+        return verdicts
 
     def give_up(self, messages: list[Envelope], reason: str) -> None:
-        """For QoS 0 messages that were held up, and can wait no longer."""
+        """For such messages that were held up, and can wait no longer."""
         for message in messages:
-            self._turn_aside(message, Verdict(Reason.QUOTA_EXCEEDED, reason))
+            self._record_lack_of_room(message, self._turn_aside(message, Verdict(Reason.QUOTA_EXCEEDED, reason)))
+
+    def _record_lack_of_room(self, message: Envelope, verdict: Verdict) -> None:
+        if message.qos and verdict.code == Reason.QUOTA_EXCEEDED and verdict.awaits is None:
+            self._dead_letters.add(Kind.REFUSED, message, verdict.code, verdict.reason)
 
     def _retain(self, message: Envelope, *, is_replay: bool) -> Verdict | None:
         if no_room := self._retained.update(message):
@@ -175,6 +187,7 @@ class Dispatcher:
     def _dispatch(self, run: list[Envelope], route: Route | None) -> None:
         if route is None or not run:
             return
+        self._meter.accepted += len(run)
         if feeds := route.feeds if run[0].qos else route.qos0_feeds:
             self._feeds.append(feeds, route.policy.lane, run)
         if not run[0].qos:
@@ -201,7 +214,8 @@ class Dispatcher:
         if is_request := verdict is FOR_THE_BROKER:
             verdict = self.on_request(message)
         if is_failure(verdict.code):
-            self.refused += 1
+            self._meter.refused += 1
+            self._meter.refusals[verdict.code] += 1
             _log(self._refusals, "refused a message", message, verdict)
             # One that only found no room is still its publisher's to send again.
             if not is_request and not (message.qos and verdict.code == Reason.QUOTA_EXCEEDED):

@@ -8,17 +8,20 @@ from itertools import count
 from ..constraints import Constraints
 from ..security.access import Access
 from ..store.interface import Snapshot, Store
+from .catalogue import Catalogue
 from .dead_letters import DeadLetters
+from .declarations import Declarations
 from .disk import Disk
 from .dispatcher import Dispatcher
 from .groups import Groups
 from .journal import Journal
+from .meter import Meter
 from .queues import Expiry, Feeds, Streams
 from .quotas import Allowance, Quotas
 from .receipts import Receipts
 from .reports import Reports
 from .retained import Retained
-from .services import Services
+from .services import Hooks, Services
 from .sessions import Sessions
 from .waiting import WaitingRoom
 
@@ -40,7 +43,9 @@ class Hub:
     ) -> None:
         self.clock = clock
         self.quotas = quotas
+        self.meter = Meter()
         self.journal = Journal(store)
+        declarations = Declarations(self.journal, quotas, snapshot.topics)
         self.disk = Disk(self.journal, quotas.max_disk_bytes)
         self.streams = Streams(self.journal, self.disk, quotas)
         self._feeds = Feeds(self.streams, self.journal, constraints, access)
@@ -54,6 +59,8 @@ class Hub:
             self.disk,
             self.retained,
             self.dead_letters,
+            declarations,
+            self.meter,
             quotas,
             clock,
             snapshot.last_message_id,
@@ -62,7 +69,7 @@ class Hub:
         self.waiting = WaitingRoom(self.dispatcher, self.journal, quotas)
         self.streams.on_room = self.waiting.wake
         self.receipts = Receipts(quotas.max_receipts)
-        services = Services(
+        services = self.services = Services(
             self.journal,
             self.streams,
             self._feeds,
@@ -71,6 +78,8 @@ class Hub:
             self.dead_letters,
             self.receipts,
             self._reports,
+            self.meter,
+            Hooks(),
             quotas,
             Allowance(quotas.max_subscriptions_per_identity, "subscriptions", "--max-identity-subscriptions"),
             Allowance(quotas.max_content_filters_per_identity, "content filters", "--max-identity-where"),
@@ -79,6 +88,7 @@ class Hub:
         )
         self.groups = Groups(services, constraints)
         self.sessions = Sessions(services, self.groups)
+        self.catalogue = Catalogue(declarations, self.retained, self.sessions, services)
         self._restore(snapshot, constraints)
 
     def _restore(self, snapshot: Snapshot, constraints: Constraints) -> None:

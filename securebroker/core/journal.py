@@ -6,6 +6,7 @@ one fills, so a burst costs one fsync. Whatever tells a client that something ha
 """
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
@@ -27,6 +28,7 @@ class Journal:
         """Goes to the store with the next batch that calls for a `sync`."""
         self.batch_bytes = 0
         """Input that the open batch holds, as its connections report it."""
+        self.committing_since: float | None = None
         self.on_disk_full: Callable[[], None] = lambda: None
         self._store = store
         self._must_sync = False
@@ -117,8 +119,10 @@ class Journal:
         if self._must_sync:
             self._must_sync = False
             changes, self.changes = self.changes, Changes()
+            self.committing_since = time.monotonic()
             if not await self._store.commit(changes):
                 self.on_disk_full()
+            self.committing_since = None
         for peer, parts in replies.items():
             peer.write(b"".join(parts))
         for callback in callbacks:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from enum import StrEnum
 
+from .meter import Meter
+
 
 class Drop(StrEnum):
     """The store keeps these words, and the log shows them."""
@@ -12,14 +14,16 @@ class Drop(StrEnum):
     EXPIRED = "expired"
     TOO_LARGE = "too large"
     NOT_ALLOWED = "not allowed"
+    UNFIT = "not text or too large"
     PURGED = "purged"
     DEAD_LETTER = "dead letter"
 
 
 class Ledger:
-    __slots__ = ("drops", "note_trouble")
+    __slots__ = ("_meter", "drops", "note_trouble")
 
-    def __init__(self, drops: dict[str, int], note_trouble: Callable[[], None]) -> None:
+    def __init__(self, drops: dict[str, int], note_trouble: Callable[[], None], meter: Meter) -> None:
+        self._meter = meter
         self.drops = drops
         self.note_trouble = note_trouble
         """Has its owner saved and named in the log, soon."""
@@ -27,6 +31,7 @@ class Ledger:
     def drop(self, why: Drop, count: int) -> None:
         if count:
             self.drops[why.value] = self.drops.get(why, 0) + count
+            self._meter.drops[why.value] += count
             self.note_trouble()
 
     def __str__(self) -> str:

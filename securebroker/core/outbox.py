@@ -28,7 +28,7 @@ TURN_BYTES = 256 * KIB  # sent to one session before the others get their turn
 SEARCH_BYTES = KIB  # what a step of the search for retained messages counts for against that
 
 _PLAIN = Terms(0, False, ())
-_TOO_LARGE = Refusal(Reason.PACKET_TOO_LARGE, "it is over the client's Maximum Packet Size")
+_TOO_LARGE = Refusal(Reason.PACKET_TOO_LARGE, "it is too large for the client, or not text that its protocol can carry")
 _share_of = attrgetter("share")
 
 
@@ -67,6 +67,7 @@ class Outbox:
         self._owner = owner
         self._services = services
         self._ledger = owner.ledger
+        self._meter = services.meter
         self._holds = self._turn = 0
         self._pump_later = Later(self.pump)
         # QoS 0 messages that must not overtake the CONNACK, or the first retained messages after a SUBACK.
@@ -98,7 +99,9 @@ class Outbox:
 
     def remove_share(self, share: Share) -> None:
         self.shares = [each for each in self.shares if each is not share]
-        self.soloist = None if self.soloist is share else self.soloist
+        if self.soloist is share:
+            self.soloist = None
+            self._pump_later()
 
     @property
     def room(self) -> int:
@@ -149,10 +152,16 @@ class Outbox:
         elif self._waiting is not None:
             self._waiting.append((burst, terms))
             self._waiting_bytes += sum(sizes(burst.messages)) + len(burst.messages) * MEMORY_OVERHEAD_BYTES
-        elif too_large := outlet.send_burst(burst, terms):
-            self._ledger.drop(Drop.TOO_LARGE, too_large)
+        else:
+            self._send_burst(outlet, burst, terms)
 
-    def settle(self, packet_ids: list[int], qos: int) -> None:
+    def _send_burst(self, outlet: Outlet, burst: Burst, terms: Terms) -> None:
+        too_large = outlet.send_burst(burst, terms)
+        self._meter.delivered += len(burst.messages) - too_large
+        if too_large:
+            self._ledger.drop(outlet.misfit, too_large)
+
+    def settle(self, packet_ids: list[int], qos: int | None = None) -> None:
         self._note_settled(self.window.settle(packet_ids, qos))
         self._owner.save_soon()
         self.pump()
@@ -198,7 +207,7 @@ class Outbox:
         if self._waiting is not None and not self._holds:
             waiting, self._waiting, self._waiting_bytes = self._waiting, None, 0
             for burst, terms in waiting:
-                self._ledger.drop(Drop.TOO_LARGE, outlet.send_burst(burst, terms))
+                self._send_burst(outlet, burst, terms)
 
     def _take_turns(self) -> None:
         """Its own backlog and each group's get the first claim on the window in turn."""
@@ -291,8 +300,9 @@ class Outbox:
     def send(self, flights: list[Flight]) -> None:
         assert self.outlet is not None
         too_large = self.outlet.send_flights(flights)  # these count as delivered [MQTT-3.1.2-25]
+        self._meter.delivered += len(flights) - len(too_large)
         for flight in self.window.settle([flight.packet_id for flight in too_large]):
-            self._ledger.drop(Drop.TOO_LARGE, not flight.share)
+            self._ledger.drop(self.outlet.misfit, not flight.share)
             self._note_refused(flight, _TOO_LARGE)
         if done := [flight.packet_id for flight in flights if not flight.qos]:
             self._note_settled(self.window.settle(done))

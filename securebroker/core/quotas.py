@@ -51,6 +51,9 @@ class Quotas:
     """For one session. SUBACK refuses more."""
     max_retained_bytes: int = 256 * MIB
     """Memory for retained messages. A publish that needs more is refused."""
+    max_declared_bytes: int = 32 * MIB
+    """Memory for the topics that clients have created. Another is refused."""
+    only_declared_topics: bool = False
     max_route_bytes: int = 16 * MIB
     """Memory for resolved topics. The cache is emptied, and fills again."""
 

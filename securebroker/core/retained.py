@@ -19,7 +19,7 @@ class Retained:
         self._allowance = Allowance(quotas.max_retained_bytes_per_identity, "retained bytes", "--max-identity-retained")
         self._tree: TopicTree[Envelope] = TopicTree()
         self._mortal: dict[str, Envelope] = {}
-        self._bytes = 0
+        self._bytes = self.count = 0
         self._swept_at = -math.inf
 
     def restore(self, messages: list[Envelope]) -> None:
@@ -58,6 +58,7 @@ class Retained:
 
     def _add(self, message: Envelope) -> None:
         self._tree.put(message.topic, message)
+        self.count += 1
         self._bytes += (cost := _cost(message))
         self._allowance.add(message.sender, cost)
         if message.lifetime is not None:
@@ -65,6 +66,7 @@ class Retained:
 
     def _remove(self, message: Envelope) -> None:
         self._tree.remove(message.topic)
+        self.count -= 1
         self._bytes -= (cost := _cost(message))
         self._allowance.add(message.sender, -cost)
         self._mortal.pop(message.topic, None)

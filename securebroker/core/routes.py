@@ -6,9 +6,12 @@ from msgspec import Struct, field, structs
 
 from ..constraints import Constraints, Policy, Rule
 from ..constraints.where import document_of
+from ..logs import quoted
 from ..message import Envelope
+from ..mqtt.reasons import Reason
 from ..security.access import Access, Permit
 from ..topics import has_wildcards
+from .declarations import Declarations
 from .delivery import Interest
 from .queues import Feed, Feeds, Subscriber, Subscription
 from .verdicts import Verdict, barred
@@ -82,14 +85,15 @@ class Route(Struct):
 
 
 class Routes:
-    def __init__(self, constraints: Constraints, feeds: Feeds, max_bytes: int) -> None:
+    def __init__(self, constraints: Constraints, feeds: Feeds, declarations: Declarations, max_bytes: int) -> None:
         self.cache: dict[str, Route] = {}
         self.access: Access | None = None
         self._constraints = constraints
         self._feeds = feeds
         self._max_bytes = max_bytes
         self._bytes = 0
-        feeds.on_change = self._forget
+        self._declarations = declarations
+        feeds.on_change = declarations.on_change = self._forget
 
     def enforce(self, constraints: Constraints) -> None:
         self._constraints = constraints
@@ -106,7 +110,7 @@ class Routes:
         readers = self.access.permit("subscribe", topic) if self.access else None
         feeds = [feed for feed in self._feeds.matching(topic) if feed.wants(policy.lane)]
         route = Route(
-            barred(topic),
+            barred(topic) or self._undeclared(topic),
             self.access.permit("publish", topic) if self.access else None,
             readers,
             self._constraints.rules_for(topic),
@@ -121,6 +125,12 @@ class Routes:
         self._bytes += size
         self.cache[topic] = route
         return route
+
+    def _undeclared(self, topic: str) -> Verdict | None:
+        if not self._declarations.are_required or topic in self._declarations.names or self._constraints.names(topic):
+            return None
+        cause = f"the topic {quoted(topic)} is not declared; create it, or name it in the constraints"
+        return Verdict(Reason.TOPIC_NAME_INVALID, cause)
 
     def _forget(self, topic_filter: str) -> None:
         # Devices that come and go mostly subscribe to a topic of their own, which leaves the others cached.

@@ -2,15 +2,23 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from .dead_letters import DeadLetters
 from .dispatcher import Dispatcher
 from .journal import Journal
+from .meter import Meter
 from .queues import Feeds, Streams
 from .quotas import Allowance, Quotas
 from .receipts import Receipts
 from .reports import Reports
 from .waiting import WaitingRoom
+
+
+@dataclass(slots=True)
+class Hooks:
+    on_system_subscription: Callable[[Any, str], None] = lambda *_: None
+    """Hears of a session and its filter under $SYS/, when that is made or resumed."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +31,8 @@ class Services:
     dead_letters: DeadLetters
     receipts: Receipts
     reports: Reports
+    meter: Meter
+    hooks: Hooks
     quotas: Quotas
     subscriptions: Allowance
     content_filters: Allowance

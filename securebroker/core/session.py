@@ -32,15 +32,16 @@ class Session:
         self.left_at = saved.row.left_at
         self.unreleased = saved.receipts
         """Identifiers of the QoS 2 publishes that were accepted and await their PUBREL."""
-        self.ledger = Ledger(saved.row.drops, self._note_trouble)
+        self.ledger = Ledger(saved.row.drops, self._note_trouble, services.meter)
         self.outbox = Outbox(self, services, Window(saved.row.sequence, saved.flights))
         self.subscriptions: dict[str, Subscription] = {}
         """Its own, by filter."""
+        self.options: dict[str, SubscriptionRow] = {}
+        """Of those and of its memberships."""
         self._members: dict[str, Member] = {}
         self._services = services
         self._journal = services.journal
         self._groups = groups
-        self._options: dict[str, SubscriptionRow] = {}
         self._replaying: set[str] = set()
         """Filters whose retained messages the store believes to be still owed."""
         for topic_filter, options in saved.subscriptions.items():
@@ -72,8 +73,9 @@ class Session:
         """Unless it `rejoins` its groups, each has it for absent until it subscribes again."""
         self.left_at = None
         self.outbox.attach(outlet)
-        for subscription in self.subscriptions.values():
+        for topic_filter, subscription in self.subscriptions.items():
             self._services.feeds.update(subscription, keeps=subscription.keeps, is_reading=True)
+            self._announce(topic_filter)
         for member in self._members.values() if rejoins else ():
             self._groups.arrive(member)
         self.save_now()
@@ -97,7 +99,7 @@ class Session:
             self.durable = False
             self._journal.changes.sessions[self.id] = None
             self._journal.sync()
-        for topic_filter in list(self._options):
+        for topic_filter in list(self.options):
             self.unsubscribe(topic_filter)
 
     def purge(self) -> int:
@@ -111,8 +113,8 @@ class Session:
         return refusal_of_filter(topic_filter, self.identity, self._services.dispatcher.access, self.may_administer)
 
     def _refusal_of_options(self, topic_filter: str, options: SubscriptionRow) -> Verdict | None:
-        services, old = self._services, self._options.get(topic_filter)
-        if not old and len(self._options) >= (limit := services.quotas.max_subscriptions):
+        services, old = self._services, self.options.get(topic_filter)
+        if not old and len(self.options) >= (limit := services.quotas.max_subscriptions):
             return Verdict(Reason.QUOTA_EXCEEDED, f"a session can have {limit} subscriptions; use wildcards")
         more_filters = bool(options.where) - bool(old and old.where)
         for allowance, more in ((services.subscriptions, not old), (services.content_filters, more_filters)):
@@ -131,7 +133,7 @@ class Session:
         """Adds or replaces a subscription. A replaced one keeps its backlog. [MQTT-3.8.4-3]"""
         if refusal := self.refusal_of(topic_filter) or self._refusal_of_options(topic_filter, options):
             return refusal
-        is_new = topic_filter not in self._options
+        is_new = topic_filter not in self.options or self.options[topic_filter].has_ended
         if split_shared(topic_filter)[0]:  # which gets no retained messages
             self._put_in_force(topic_filter, options)
             self.outbox.await_answer()
@@ -145,25 +147,47 @@ class Session:
             self.outbox.replays[topic_filter] = unfinished._replace(interest=Interest.of(options).for_retained())
         else:
             self._put_in_force(topic_filter, options)
+        self._save_options(topic_filter, options)
+        self._announce(topic_filter)
+        return ACCEPTED
+
+    def wind_up(self, topic_filter: str) -> None:
+        """Gives one of its own subscriptions nothing more, and leaves it its backlog."""
+        self._stop_replay(topic_filter)
+        options = structs.replace(self.options[topic_filter], has_ended=True, replay_id=None)
+        self._put_in_force(topic_filter, options)
+        self._save_options(topic_filter, options)
+
+    def tidy(self) -> bool:
+        """Removes the subscriptions that are wound up and have no backlog. Returns whether others still have one."""
+        for topic_filter in [name for name, each in self.subscriptions.items() if each.has_ended and not each.count]:
+            self.unsubscribe(topic_filter)
+        return any(each.has_ended for each in self.subscriptions.values())
+
+    def _announce(self, topic_filter: str) -> None:
+        if topic_filter.startswith("$SYS/"):
+            self._services.hooks.on_system_subscription(self, topic_filter)
+
+    def _save_options(self, topic_filter: str, options: SubscriptionRow | None) -> None:
         if self.durable:
             self._journal.changes.subscriptions[self.id, topic_filter] = options
             self.save_now()
-        return ACCEPTED
+
+    def _stop_replay(self, topic_filter: str) -> None:
+        self._replaying.discard(topic_filter)
+        self.outbox.replays.pop(topic_filter, None)
 
     def unsubscribe(self, topic_filter: str) -> bool:
         """Ends a subscription and discards its backlog, or leaves a group. False if there was none."""
-        if topic_filter not in self._options:
+        if topic_filter not in self.options:
             return False
         self._set_options(topic_filter, None)
-        if self.durable:
-            self._journal.changes.subscriptions[self.id, topic_filter] = None
-            self.save_now()
+        self._save_options(topic_filter, None)
         if member := self._members.pop(topic_filter, None):
             self._groups.leave(member)
         else:
             self._services.feeds.unsubscribe(self.subscriptions.pop(topic_filter))
-        self._replaying.discard(topic_filter)
-        self.outbox.replays.pop(topic_filter, None)
+        self._stop_replay(topic_filter)
         return True
 
     def _put_in_force(self, topic_filter: str, options: SubscriptionRow) -> None:
@@ -175,29 +199,30 @@ class Session:
             return
         feeds, interest = self._services.feeds, Interest.of(options)
         keeps = Keeps.NOTHING if not self.durable else Keeps.ALL if options.qos else Keeps.BUFFERED
-        if topic_filter not in self.subscriptions:
-            self.subscriptions[topic_filter] = feeds.subscribe(
-                self.outbox, topic_filter, options.where, interest, keeps
-            )
-        if self.outbox.outlet:
-            self.subscriptions[topic_filter].interest = interest
-            feeds.update(self.subscriptions[topic_filter], keeps=keeps, is_reading=True, where=options.where)
+        if is_new := topic_filter not in self.subscriptions:
+            made = feeds.subscribe(self.outbox, topic_filter, options.where, interest, keeps, options.has_ended)
+            self.subscriptions[topic_filter] = made
+        subscription = self.subscriptions[topic_filter]
+        if self.outbox.outlet or not is_new:
+            subscription.interest, subscription.has_ended = interest, options.has_ended
+            feeds.update(subscription, keeps=keeps, is_reading=bool(self.outbox.outlet), where=options.where)
 
     def _set_options(self, topic_filter: str, options: SubscriptionRow | None) -> None:
-        old = self._options.pop(topic_filter, None)
+        old = self.options.pop(topic_filter, None)
         if options:
-            self._options[topic_filter] = options
+            self.options[topic_filter] = options
         self._services.subscriptions.add(self.identity, bool(options) - bool(old))
         self._services.content_filters.add(self.identity, bool(options and options.where) - bool(old and old.where))
         before, after = (each.prefetch if each else None for each in (old, options))
         if before != after and not split_shared(topic_filter)[0]:
             self.outbox.change_prefetch(before, after)
 
-    def whisper(self, message: Envelope) -> None:
+    def whisper(self, message: Envelope, *, as_retained: bool = False) -> None:
         """Sends the broker's own QoS 0 message to this session alone, if it is connected and subscribes to it."""
         interests = [each.interest for name, each in self.subscriptions.items() if matches(name, message.topic)]
         if interests and self.outbox.outlet:
-            self.outbox.offer(Burst([message], {}), Interest.merge(interests))
+            interest = Interest.merge(interests)
+            self.outbox.offer(Burst([message], {}), interest.for_retained() if as_retained else interest)
 
     def publish_once(self, packet_id: int, message: Envelope, *, hears_refusals: bool) -> Verdict:
         """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]
@@ -260,8 +285,8 @@ class Session:
             window.save(self.id, changes)
             for topic_filter in sorted(self._replaying - self.outbox.replays.keys()):
                 self._replaying.remove(topic_filter)
-                options = structs.replace(self._options[topic_filter], replay_id=None)
-                self._options[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
+                options = structs.replace(self.options[topic_filter], replay_id=None)
+                self.options[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
 
     def _replay(self, topic_filter: str, options: SubscriptionRow) -> None:
         if options.replay_id is not None:

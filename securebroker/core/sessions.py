@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from typing import cast
 
 from msgspec import structs
 
@@ -23,6 +24,7 @@ class Sessions:
         self._journal = services.journal
         # The identity is part of the key, so that nobody can take another's session by guessing its name.
         self._sessions: dict[tuple[str, str], Session] = {}
+        self._winding_up: set[Session] = set()
         self._wills: dict[int, WillRow] = {}
         self._allowance = Allowance(services.quotas.max_sessions_per_identity, "sessions", "--max-identity-sessions")
         self._deadlines: list[tuple[float, tuple[str, str]]] = []
@@ -43,6 +45,8 @@ class Sessions:
         now = self._services.clock()
         for key, saved in snapshot.sessions.items():
             session = self._add(key, saved, durable=True)
+            if any(options.has_ended for options in saved.subscriptions.values()):
+                self._winding_up.add(session)
             if session.left_at is None:  # connected when the broker died, so its time away starts now
                 session.left_at = now
                 session.save_soon()
@@ -90,7 +94,23 @@ class Sessions:
         session.detach(now, is_blameless=is_blameless)
         self._meet_deadlines(session, now)
 
+    def remove(self, session: Session) -> None:
+        """Ends it now, with its subscriptions and its backlog."""
+        if session.outbox.outlet:
+            session.outbox.outlet.dismiss("an administrator removed its session")
+        if self.find(session.identity, session.client_id) is session:
+            self._meet_deadlines(session, self._services.clock(), end=True)
+
+    def end_subscriptions_to(self, topic: str) -> bool:
+        """Their backlogs stay. False if there are none."""
+        owners = [each.subscriber.backlog.owner for each in self._services.feeds.subscribed_to(topic)]
+        for session in cast(list[Session], owners):
+            session.wind_up(topic)
+            self._winding_up.add(session)
+        return bool(owners)
+
     def tick(self, now: float) -> None:
+        self._winding_up = {session for session in self._winding_up if session.tidy()}
         if len(self._deadlines) > 2 * len(self._sessions):
             self._review_deadlines(now)
         while self._deadlines and self._deadlines[0][0] <= now:
@@ -145,4 +165,6 @@ class Sessions:
         if will := self._wills.get(key):
             self._set_will(key, None)
             self._services.waiting.make_way_for(will.message)
-            self._services.dispatcher.publish_will(structs.replace(will.message, received=self._services.clock()))
+            self._services.dispatcher.publish_unattended(
+                [structs.replace(will.message, received=self._services.clock())]
+            )

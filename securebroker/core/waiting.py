@@ -1,7 +1,7 @@
 """Publishes that a rate or a full queue holds up. Each client has a line, so that none overtakes another.
 
-A held message is not acknowledged. At QoS 0 nobody would send it again, so it keeps its place when its client
-leaves, and a connection that comes back under the same name queues behind it.
+A held message is not acknowledged. One that nobody would send again, as at QoS 0, keeps its place when its
+client leaves, and a connection that comes back under the same name queues behind it.
 """
 
 from collections import deque
@@ -72,11 +72,12 @@ class WaitingRoom:
         line.held += zip(messages, tickets, strict=True)
         self._resize(line, _memory(messages))
 
-    def leave(self, identity: str, client_id: str, *, is_trusted: bool = True) -> None:
+    def leave(self, identity: str, client_id: str, *, is_trusted: bool = True, resends: bool = True) -> None:
+        """For the end of a connection, whose client `resends` what has not been acknowledged, or not."""
         if (line := self.lines.get((identity, client_id))) is None:
             return
         self._set_publisher(line, None)
-        self._keep(line, [message for message, _ in line.held if not message.qos])
+        self._keep(line, [message for message, ticket in line.held if not (message.qos and ticket and resends)])
         if not is_trusted:
             self._give_up(line, lambda _: True, "its publisher was cut off while it was held up")
         elif self._orphan_bytes > self._quotas.max_orphan_bytes:
@@ -150,20 +151,22 @@ class WaitingRoom:
             line = next(iter(self._by_cause[cause]))
             done, awaits = self._take_turn(line)
             if done or awaits != cause:  # one that got nowhere keeps its place
-                self._file(line, awaits or (cause if line.held else None))
+                self._file(line, awaits or (_A_TURN if line.held else None))
+                self.wake(_A_TURN)
             if awaits == cause:
                 return
         self.wake(cause)
 
     def _take_turn(self, line: _Line) -> Progress:
-        held, qos = line.held, line.held[0][0].qos
-        turn = list(takewhile(lambda each: each[0].qos == qos, islice(held, TURN)))
+        held = line.held
+        qos, is_orphan = held[0][0].qos, held[0][1] is None
+        turn = list(takewhile(lambda each: (each[0].qos, each[1] is None) == (qos, is_orphan), islice(held, TURN)))
         messages, tickets = [message for message, _ in turn], [ticket for _, ticket in turn]
         before = _memory(messages)
-        if line.publisher:
+        if line.publisher and not is_orphan:
             done, awaits = line.publisher.submit(messages, tickets)
         else:
-            done, awaits = progress_of(self._dispatcher.publish(messages, may_wait=True))
+            done, awaits = progress_of(self._dispatcher.publish_unattended(messages, may_wait=True))
         if line.held is not held:  # the connection has ended on one of them
             return Progress(done)
         for _ in range(done):

@@ -1,7 +1,8 @@
 """The names by which a client asks for more than MQTT has. docs/extensions.md describes them."""
 
-# A user property of CONNECT.
+# User properties of CONNECT.
 REJOIN = "rejoin-groups"
+ORIGINS = "origins"
 
 # User properties of SUBSCRIBE. The SUBACK repeats the names of those that the broker knows.
 WHERE = "where"
@@ -15,6 +16,8 @@ UNREAD = "unread"  # of DISCONNECT too
 # User properties of PUBLISH. The others there are the application's own, hence the $.
 RECEIPT = "$receipt"
 DELIVERY = "$delivery"
+SENDER = "$sender"
+TIME = "$time"
 
 NOTICE_TOPIC = "$CONTROL/notice"
 MAX_RETRY_AFTER_S = 30 * 86400

@@ -1,6 +1,8 @@
 """One accepted socket as a stream of plain bytes: TLS if the listener has it, and few, large writes."""
 
 import asyncio
+import socket
+from contextlib import suppress
 from time import perf_counter
 from typing import cast
 
@@ -18,6 +20,8 @@ FLUSH_BYTES = 64 * 1024  # output is gathered until the loop's turn ends, or unt
 CONGESTED_BYTES = 256 * 1024  # with this much that the kernel has not taken, queued messages stay queued
 SLICE_BYTES = 16 * 1024  # input is dealt with in pieces of this size,
 TURN_S = 0.005  # and after this much work on one connection, the others have their turn
+# For a protocol with no pings: a peer that is gone is found in about a minute and a half.
+KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
 
 
 class Channel(asyncio.Protocol):
@@ -26,13 +30,15 @@ class Channel(asyncio.Protocol):
         self.congested = False
         self.held_until = 0.0
         """The loop's time up to which the peer's input waits for its turn."""
+        self.opened_at = 0.0
+        """The loop's time at which the peer could begin to speak its protocol."""
         self._doorway = doorway
         self._brake = Brake(doorway.turns)
         self._held_input = b""
         self._busy_s = 0.0
         self._tls = TlsLayer(gate.context, gate) if gate.context else None
         self._loop = asyncio.get_running_loop()
-        self._adapter: Adapter | None = None
+        self.adapter: Adapter | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._output: list[bytes] = []
         self._output_bytes = 0
@@ -50,6 +56,7 @@ class Channel(asyncio.Protocol):
             self.abort()
             return
         doorway.channels.add(self)
+        doorway.most_channels = max(doorway.most_channels, len(doorway.channels))
         doorway.strangers[self] = None
         doorway.empty.clear()
         if self._tls is None:
@@ -73,27 +80,38 @@ class Channel(asyncio.Protocol):
 
     def _begin(self, credentials: Credentials) -> None:
         self.visitor.show(credentials, self._transport.get_extra_info("socket"))
-        self._adapter = self._doorway.adapt(self)
+        self.opened_at = self._loop.time()
+        self.adapter = self._doorway.adapt(self)
 
     def note_admission(self) -> None:
         self._doorway.strangers.pop(self, None)
 
+    def probe_peer(self) -> None:
+        with suppress(OSError):  # a listener of the user's own need not have TCP
+            sock = self._transport.get_extra_info("socket")
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+            for name, value in KEEP_ALIVE.items():
+                if hasattr(socket, name):
+                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+
     def review(self) -> None:
         """Cuts off a client that is no longer trusted."""
-        if self._adapter and (found := self.visitor.review()):
-            self._adapter.expel(found.cause)
+        if self.adapter and (found := self.visitor.review()):
+            self.adapter.expel(found.cause)
 
     def data_received(self, data: bytes) -> None:
         if not self._closed:
-            self._feed(self._decrypt(self._tls, data) if self._tls else data)
+            data = self._decrypt(self._tls, data) if self._tls else data
+            self._doorway.received_bytes += len(data)
+            self._feed(data)
 
     def _feed(self, data: bytes) -> None:
         """Hands `data` to the adapter, but holds the rest back when the connection has had its share of time."""
         for start in range(0, len(data), SLICE_BYTES):
-            if self._closed or not self._adapter:
+            if self._closed or not self.adapter:
                 return
             began = perf_counter()
-            tally = self._adapter.receive(data[start : start + SLICE_BYTES])
+            tally = self.adapter.receive(data[start : start + SLICE_BYTES])
             ended = perf_counter()
             self._busy_s += ended - began
             if (wait_s := self._brake.wait_after(tally, began, ended)) or self._busy_s > TURN_S:
@@ -112,12 +130,12 @@ class Channel(asyncio.Protocol):
     def catch_up(self) -> None:
         """Hands over the input that is held, as the connection is about to end and it may hold a goodbye."""
         data, self._held_input = self._held_input, b""
-        if data and self._adapter:
-            self._adapter.receive(data)
+        if data and self.adapter:
+            self.adapter.receive(data)
 
     def _take_turn(self) -> None:
         data, self._held_input = self._held_input, b""
-        if self._adapter:
+        if self.adapter:
             self._feed(data)
         self.resume_reading()
 
@@ -128,27 +146,27 @@ class Channel(asyncio.Protocol):
             self.visitor.refuse(failure.objection)
             self._output.clear()
             self.close()
-            if self._adapter:
-                self._adapter.hung_up()
+            if self.adapter:
+                self.adapter.hung_up()
             return b""
         if output := tls.take_output():
             self._transport.write(output)
-        if self._adapter is None and tls.credentials is not None:
+        if self.adapter is None and tls.credentials is not None:
             self._cancel_timer()
             self._begin(tls.credentials)
         return data
 
     def eof_received(self) -> bool:
         self._peer_is_done = True
-        if not self._closed and self._adapter is None and self._tls and self._tls.has_begun:
+        if not self._closed and self.adapter is None and self._tls and self._tls.has_begun:
             self.visitor.refuse(
                 Objection("broker refused", "it hung up during the TLS handshake; does it trust the broker's CA?")
             )
-        if self._closed or self._adapter is None:
+        if self._closed or self.adapter is None:
             self._closed = True
             self._transport.close()
         else:
-            self._adapter.hung_up()
+            self.adapter.hung_up()
         return True
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -159,7 +177,7 @@ class Channel(asyncio.Protocol):
         if not self._doorway.channels:
             self._doorway.empty.set()
         self.catch_up()
-        adapter, self._adapter = self._adapter, None
+        adapter, self.adapter = self.adapter, None
         if adapter:
             adapter.hung_up()
 
@@ -168,25 +186,26 @@ class Channel(asyncio.Protocol):
 
     def resume_writing(self) -> None:
         self.congested = False
-        if self._adapter:  # later, as this can be called from within a write
-            self._loop.call_soon(self._adapter.drained)
+        if self.adapter:  # later, as this can be called from within a write
+            self._loop.call_soon(self.adapter.drained)
 
     def unread_bytes(self) -> int:
         return self._output_bytes + (self._transport.get_write_buffer_size() if self.congested else 0)
 
     def write(self, data: bytes) -> None:
         if not self._output:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._output.append(data)
         self._output_bytes += len(data)
         if self._output_bytes >= FLUSH_BYTES:
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         data = b"".join(self._output)
         self._output.clear()
         self._output_bytes = 0
         if data and not self._closed and not self._transport.is_closing():
+            self._doorway.sent_bytes += len(data)
             try:
                 self._transport.write(self._tls.encrypt(data) if self._tls else data)
             except TlsFailure as failure:
@@ -206,8 +225,8 @@ class Channel(asyncio.Protocol):
             self._heed_end_of_tls()
 
     def shut_down(self) -> None:
-        if self._adapter:
-            self._adapter.shut_down()
+        if self.adapter:
+            self.adapter.shut_down()
         else:
             self.abort()
 
@@ -215,7 +234,7 @@ class Channel(asyncio.Protocol):
         """Sends what is left, then waits for the peer to close: closing on unread input would reset the
         connection, and the peer might never learn why it ended.
         """
-        self._flush()
+        self.flush()
         if self._closed or self._transport.is_closing():
             return
         self._closed = True

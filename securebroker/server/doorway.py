@@ -39,6 +39,7 @@ class Doorway:
         self.max_connections = max_connections
         self.adapt = adapt
         self.accepting = True
+        self.most_channels = self.received_bytes = self.sent_bytes = 0
         self.turns = Turns()
         self.logins = Logins()
         self.empty = asyncio.Event()

@@ -42,6 +42,7 @@ class Gate:
         """Raises ConfigError."""
         self.passwords = Passwords(settings.passwords) if settings.passwords else None
         self.parts: list[Reloadable[Any]] = [self.passwords] if self.passwords else []
+        self.origins, self.host = settings.origins, settings.host
         self.context: ssl.SSLContext | None = None
         self.revocations: Revocations | None = None
         self.on_change: Callable[[], None] = lambda: None

@@ -7,6 +7,7 @@ from ..config.settings import Limits
 from ..core.hub import Hub
 from ..errors import Rejected
 from ..message import Envelope
+from ..mqtt.extensions import ORIGINS
 from ..mqtt.packets import NEVER_EXPIRES, V5, Connect
 from ..mqtt.properties import Properties, encode_forwarded
 from ..mqtt.reasons import Reason
@@ -56,6 +57,7 @@ def negotiate(connect: Connect, identity: str, limits: Limits, hub: Hub) -> Gran
         receive_maximum=RECEIVE_MAXIMUM,
         topic_alias_maximum=MAX_ALIASES,
         maximum_packet_size=max_packet_bytes(limits),
+        user=((ORIGINS, "ok"),) if (ORIGINS, "true") in asked.user else (),
         response_info=_response_info(identity) if asked.request_response_info else None,
     )
     return Grant(client_id, keep_alive_s, expiry_s, _will(connect, identity, client_id, hub), properties)

@@ -8,9 +8,11 @@ from msgspec import structs
 from ..core.delivery import Burst, Flight, Terms
 from ..message import Envelope
 from ..mqtt.encode import encode, encode_plain_publishes, encode_publish, encode_success
+from ..mqtt.extensions import ORIGINS, SENDER, TIME
 from ..mqtt.packets import MAX_PACKET_ID, V5, Ack, ConnAck, Connect, Disconnect, FilterAck, PubRel
 from ..mqtt.properties import NO_PROPERTIES, encode_property
 from ..mqtt.wire import MAX_VARINT
+from ..security.identity import ANONYMOUS
 
 MAX_ALIASES = 64  # in each direction; further topics go by name
 MAX_ALIASED_TOPIC_CHARS = 1024  # an alias keeps its topic in memory, so a longer one gets none from us
@@ -19,8 +21,22 @@ MIN_UNIFORM_MESSAGES = 16  # fewer are quicker to encode one by one
 _all_but_payload = attrgetter("topic", "retain", "properties", "lifetime")
 
 
+def origin_of(message: Envelope) -> str:
+    """Who a subscriber is told has sent it."""
+    return message.client_id if message.sender == ANONYMOUS else message.sender
+
+
 class MqttOutput:
-    __slots__ = ("_aliases", "_clock", "_explains", "_max_aliases", "_max_packet_bytes", "version", "window")
+    __slots__ = (
+        "_aliases",
+        "_clock",
+        "_explains",
+        "_max_aliases",
+        "_max_packet_bytes",
+        "_wants_origins",
+        "version",
+        "window",
+    )
 
     def __init__(self, connect: Connect, clock: Callable[[], float]) -> None:
         asked = connect.properties
@@ -30,6 +46,7 @@ class MqttOutput:
         self._max_packet_bytes = asked.maximum_packet_size or MAX_VARINT + 5
         self._max_aliases = min(asked.topic_alias_maximum or 0, MAX_ALIASES)
         self._aliases: dict[str, bytes] = {}
+        self._wants_origins = (ORIGINS, "true") in asked.user
         self._explains = asked.request_problem_info != 0
 
     def answer(self, packet: Ack | FilterAck | ConnAck | Disconnect, reason: str = "") -> bytes:
@@ -44,7 +61,7 @@ class MqttOutput:
 
     def burst(self, burst: Burst, terms: Terms) -> tuple[bytes, int]:
         """The packets for `burst`, and how many messages were left out as too large."""
-        key = self.version, terms
+        key = self.version, terms, self._wants_origins
         shared = None if self._max_aliases else burst.encodings.get(key)
         if shared is not None and len(shared) <= self._max_packet_bytes:
             return shared, 0
@@ -65,7 +82,7 @@ class MqttOutput:
         """The quick way for a pipelining publisher, whose messages mostly differ in nothing but their payloads."""
         kinds = set(map(_all_but_payload, messages))
         topic, retain, properties, lifetime = kinds.pop()
-        if kinds or lifetime is not None or (retain and terms.keep_retain) or self._max_aliases:
+        if kinds or lifetime is not None or (retain and terms.keep_retain) or self._max_aliases or self._wants_origins:
             return None
         properties += b"".join(encode_property("subscription_ids", identifier) for identifier in terms.identifiers)
         data = encode_plain_publishes(topic, properties if self.version == V5 else None, [m.payload for m in messages])
@@ -93,6 +110,9 @@ class MqttOutput:
         if self.version != V5:
             return encode_publish(flags, topic, packet_id, None, message.payload)
         properties = message.properties
+        if self._wants_origins:  # first, so that they can be told from any that the publisher set
+            origin = (SENDER, origin_of(message)), (TIME, f"{message.received:.3f}")
+            properties = b"".join(encode_property("user", pair) for pair in origin) + properties
         if message.lifetime is not None:  # [MQTT-3.3.2-6]
             waited = max(0, int(self._clock() - message.received))
             properties += encode_property("message_expiry", max(0, message.lifetime - waited))

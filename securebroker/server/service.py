@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, fields
 from functools import partial
 from operator import itemgetter
@@ -17,15 +17,18 @@ from ..errors import SecureBrokerError
 from ..logs import ThrottledLog, log
 from ..store.interface import Store
 from ..store.sqlite import SqliteStore
+from . import control
+from .adapter import House
 from .channel import LINGER_S
-from .control import ClientOperations, Desk, LetterOperations, QueueOperations, RetainedOperations
 from .doorway import Doorway
 from .gate import Credentials
+from .greeter import Greeter
 from .listeners import Entrance
-from .mqtt_adapter import MqttAdapter
 from .parts import AccessRules, Line, Rules
 from .reload import Reloadable, Reloader, log_warnings
 from .safeguards import Safeguards
+from .sys_topics import SysTopics
+from .vitals import Vitals
 
 REMINDER_S = 86400  # how often the log repeats what is wrong with certificates, or is about to be
 
@@ -40,7 +43,7 @@ class Service:
         self._gate_parts = [part for listener in self.listeners for part in listener.gate.parts]
         self._parts: list[Reloadable[Any]] = [self._rules, self._access, *self._gate_parts]
         self._parts += [Line(settings.source)] if settings.source else []
-        limits = asdict(settings.limits)
+        limits = asdict(settings.limits) | {"only_declared_topics": settings.topics == "declared"}
         self._quotas = Quotas(**{quota.name: limits[quota.name] for quota in fields(Quotas) if quota.name in limits})
 
     @property
@@ -57,6 +60,7 @@ class Service:
         """The configuration and the rules as understood, a line each."""
         yield from map(str, self.listeners)
         yield f"store: {self.settings.data}"
+        yield f"topics: {self.settings.topics}"
         yield f"limits: {self.settings.limits}"
         yield f"administrators: {', '.join(self.settings.admins)}"
         yield from self._in_force()
@@ -109,24 +113,34 @@ class Service:
     ) -> None:
         limits = self.settings.limits
         faults = ThrottledLog("requests were refused or connections closed")
-        adapt = partial(MqttAdapter, hub=hub, limits=limits, faults=faults, is_admin=self._is_admin)
-        doorway = Doorway(limits.max_connections, adapt)
+        doorway = Doorway(limits.max_connections, partial(Greeter, house=House(hub, limits, faults, self._is_admin)))
+        vitals, backups = Vitals(hub, doorway), control.BackupOperations(hub, store)
+        system = SysTopics(hub, vitals)
         tables = (
             reloader,
-            LetterOperations(hub, store),
-            RetainedOperations(hub, store),
-            ClientOperations(hub, doorway),
-            QueueOperations(hub, store),
+            backups,
+            control.ClientOperations(hub, doorway, vitals),
+            control.LetterOperations(hub, store),
+            control.QueueOperations(hub, store),
+            control.RetainedOperations(hub, store),
+            control.SessionOperations(hub),
+            control.TopicOperations(hub),
         )
-        desk = Desk(hub, {name: operation for each in tables for name, operation in each.table.items()})
+        desk = control.Desk(hub, {name: operation for each in tables for name, operation in each.table.items()})
         hub.dispatcher.on_request = desk.accept
+        ports = ExitStack()
         try:
+            if self.settings.metrics:
+                from .metrics import Metrics
+
+                await (metrics := Metrics(vitals)).open(*self.settings.metrics)
+                ports.callback(metrics.close)
             for listener in self.listeners:
                 await listener.open(doorway)
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(hub.journal.run())
                 work = _tick(hub, doorway, safeguards), self._remind(doorway), desk.run(), reloader.run()
-                chores = [tasks.create_task(chore) for chore in work]
+                chores = [tasks.create_task(chore) for chore in (*work, system.run(), backups.run())]
                 await hub.journal.completed()
                 for listener in self.listeners:
                     log.info("listening on %s", listener.address)
@@ -143,6 +157,7 @@ class Service:
             with suppress(TimeoutError):
                 await asyncio.wait_for(doorway.empty.wait(), LINGER_S)
         finally:  # after a failure, whatever is unanswered stays so
+            ports.close()
             self._stop_accepting(doorway)
             for channel in list(doorway.channels):
                 channel.abort()

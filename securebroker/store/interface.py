@@ -35,6 +35,8 @@ class SubscriptionRow(Struct, frozen=True):
     where: str = ""
     prefetch: int | None = None
     wants_notices: bool = False
+    has_ended: bool = False
+    """Its topic has been deleted, and it stays only for its backlog."""
 
 
 class GroupRow(Struct):
@@ -190,6 +192,8 @@ class Changes(Struct):
     holes: list[tuple[int, int, int]] = field(default_factory=list)
     """A stream, and the start and the stop of further positions that are not needed."""
     letters: LetterChanges | None = None
+    topics: dict[str, bool | None] = field(default_factory=dict)
+    """Those that are declared."""
     safeguards: dict[str, bool | None] = field(default_factory=dict)
 
 
@@ -234,6 +238,7 @@ class Snapshot(Struct):
     retained: list[Envelope]
     last_message_id: int
     safeguards: set[str]
+    topics: set[str]
 
 
 class Store(Protocol):
@@ -261,5 +266,13 @@ class Store(Protocol):
         """A page of the dead letters between two ids, from one end."""
 
     async def measure(self) -> Space: ...
+
+    async def freeze(self) -> int | None:
+        """Keeps the store's present state as the bytes of a file, until `thaw`. Their number, unless it has no room."""
+
+    async def read_frozen(self, offset: int, size: int) -> bytes | None:
+        """None if that state has had to be given up."""
+
+    async def thaw(self) -> None: ...
 
     async def close(self) -> None: ...

@@ -8,6 +8,7 @@ _TO_FORMAT_2 = """
     ALTER TABLE subscription ADD content_filter TEXT NOT NULL DEFAULT '';
     ALTER TABLE subscription ADD prefetch INTEGER;
     ALTER TABLE subscription ADD wants_notices INTEGER NOT NULL DEFAULT 0;
+    ALTER TABLE subscription ADD has_ended INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE stream ADD content_filter TEXT NOT NULL DEFAULT '';
     ALTER TABLE stream ADD reader TEXT NOT NULL DEFAULT '';
     ALTER TABLE stream ADD is_mortal INTEGER NOT NULL DEFAULT 0;
@@ -17,6 +18,7 @@ _TO_FORMAT_2 = """
     ALTER TABLE cursor ADD gaps BLOB NOT NULL DEFAULT x'90';
     ALTER TABLE flight ADD failures INTEGER NOT NULL DEFAULT 0;
     ALTER TABLE flight ADD due REAL NOT NULL DEFAULT 0;
+    CREATE TABLE topic (name TEXT PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE share (
         id             INTEGER PRIMARY KEY,
         name           TEXT NOT NULL,
@@ -28,7 +30,7 @@ _TO_FORMAT_2 = """
 """
 
 
-def _add_lanes_and_groups(db: Connection) -> None:
+def _to_format_2(db: Connection) -> None:
     for statement in _TO_FORMAT_2.split(";"):
         db.execute(statement)
     cursors = db.execute("SELECT session, stream, position FROM cursor").fetchall()
@@ -37,7 +39,7 @@ def _add_lanes_and_groups(db: Connection) -> None:
     db.executemany("UPDATE cursor SET byte_offset = ? WHERE session = ? AND stream = ?", rows)
 
 
-_STEPS = (_add_lanes_and_groups,)
+_STEPS = (_to_format_2,)
 FORMAT_VERSION = len(_STEPS) + 1
 
 

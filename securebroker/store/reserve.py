@@ -19,15 +19,12 @@ PIECES = 8
 
 class Reserve:
     def __init__(self, folder: Path) -> None:
+        self.is_low = False
+        """What is left, held or free, is for draining alone."""
         self._folder = folder
         self._file: IO[bytes] | None = None
         self._piece_bytes = 0
         self._pieces = 0
-
-    @property
-    def is_low(self) -> bool:
-        """What is left is for draining alone."""
-        return self._file is not None and self._pieces <= PIECES // 4
 
     def free_bytes(self) -> int:
         """What the disk has beyond the reserve, or lacks of it. It takes back what it has given up, once it can."""
@@ -35,6 +32,7 @@ class Reserve:
         self._piece_bytes = self._piece_bytes or int(min(HELD_BYTES, MAX_SHARE * usage.total)) // PIECES
         owed = (PIECES - self._pieces) * self._piece_bytes
         spare = usage.free - int(min(LEFT_FREE_BYTES, MAX_SHARE * usage.total)) - owed
+        self.is_low = usage.free + self._pieces * self._piece_bytes <= PIECES // 4 * self._piece_bytes
         if spare > 0 and owed:
             self._pieces = PIECES
             with suppress(OSError, AttributeError):  # not every system can; then all of it is only left free

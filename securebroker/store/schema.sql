@@ -22,6 +22,7 @@ CREATE TABLE subscription (
     content_filter      TEXT NOT NULL DEFAULT '',
     prefetch            INTEGER,
     wants_notices       INTEGER NOT NULL DEFAULT 0,
+    has_ended           INTEGER NOT NULL DEFAULT 0,
     PRIMARY KEY (session, filter)
 ) WITHOUT ROWID;
 
@@ -122,6 +123,11 @@ CREATE TABLE retained (
     topic   TEXT PRIMARY KEY,
     message BLOB NOT NULL
 );
+
+-- Those that clients have created.
+CREATE TABLE topic (
+    name TEXT PRIMARY KEY
+) WITHOUT ROWID;
 
 -- An id is never used twice, so that a reader can go on from the last that it saw.
 CREATE TABLE dead_letter (

@@ -18,6 +18,7 @@ from . import letters, tables
 from .interface import Changes, LetterPage, Snapshot, Space
 from .migrations import FORMAT_VERSION, migrate
 from .reserve import Reserve
+from .still import Still
 
 T = TypeVar("T")
 
@@ -39,6 +40,7 @@ class SqliteStore:
         self._thread = ThreadPoolExecutor(1, "securebroker-store")
         self._db: sqlite3.Connection | None = None
         self._reserve = Reserve(self.path.parent)
+        self._still = Still(self.path)
 
     async def open(self) -> Snapshot:
         await self._run("open", self._connect)
@@ -64,6 +66,15 @@ class SqliteStore:
 
     async def measure(self) -> Space:
         return await self._run("measure", self._measure, self._db)
+
+    async def freeze(self) -> int | None:
+        return await self._run("back up", self._still.freeze, self._db)
+
+    async def read_frozen(self, offset: int, size: int) -> bytes | None:
+        return await self._run("back up", self._still.read, offset, size)
+
+    async def thaw(self) -> None:
+        await self._run("back up", self._still.thaw, self._db)
 
     async def close(self) -> None:
         try:
@@ -105,6 +116,7 @@ class SqliteStore:
                     raise
             had_room = False
             db.rollback()
+            self._still.thaw(db)
             with suppress(sqlite3.Error):  # this lets the log start over, if there is room for it by now
                 db.execute("PRAGMA wal_checkpoint(RESTART)").fetchall()
 
@@ -144,6 +156,7 @@ class SqliteStore:
         self._reserve.close()
         if self._db is not None:
             self._db.close()
+        self._still.close()
 
 
 def _transaction(db: sqlite3.Connection, changes: Changes) -> None:

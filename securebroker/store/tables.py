@@ -67,6 +67,7 @@ def write(db: Connection, changes: Changes) -> None:
     _apply(db, "receipt", "session packet_id", changes.receipts, lambda _: ())
     _apply(db, "will", "session", changes.wills, lambda will: (will.delay_s, _pack(will.message)))
     _apply(db, "retained", "topic", changes.retained, lambda message: (_pack(message),))
+    _apply(db, "topic", "name", changes.topics, lambda _: ())
     _apply(db, "safeguard", "name", changes.safeguards, lambda _: ())
     if changes.letters:
         letters.write(db, changes.letters)
@@ -154,7 +155,8 @@ def read_snapshot(db: Connection) -> Snapshot:
     retained = [_unpack_message(message) for (message,) in db.execute("SELECT message FROM retained")]
     last_id = max([last_id, *(message.id for message in retained)])
     safeguards = {name for (name,) in db.execute("SELECT name FROM safeguard")}
-    return Snapshot(*_read_owners(db), streams, wills, retained, last_id, safeguards)
+    topics = {name for (name,) in db.execute("SELECT name FROM topic")}
+    return Snapshot(*_read_owners(db), streams, wills, retained, last_id, safeguards, topics)
 
 
 def _read_owners(db: Connection) -> tuple[dict[int, SavedSession], dict[int, SavedGroup]]:

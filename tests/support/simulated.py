@@ -1,6 +1,7 @@
 """A disk and a network for the simulations."""
 
 import asyncio
+import math
 import os
 import sqlite3
 from importlib.resources import files
@@ -10,6 +11,7 @@ from securebroker.config.settings import Limits
 from securebroker.logs import ThrottledLog
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.decode import Decoder
+from securebroker.server.adapter import House
 from securebroker.server.gate import Credentials
 from securebroker.server.mqtt_adapter import MqttAdapter
 from securebroker.store import tables
@@ -59,12 +61,13 @@ class Link:
     """Stands in for a channel. What is on it when it is cut is lost."""
 
     held_until = 0
+    opened_at = math.inf
 
     def __init__(self, hub, identity="me"):
         self.visitor = SimpleNamespace(peer="memory", credentials=Credentials(identity), needs_login=False)
         self.up, self.down, self.decoder = bytearray(), bytearray(), Decoder(mqtt.V5)
         self.congested = self.closed = False
-        self.adapter = MqttAdapter(self, hub, Limits(), ThrottledLog("faults"), lambda _: False)
+        self.adapter = MqttAdapter(self, House(hub, Limits(), ThrottledLog("faults"), lambda _: False))
 
     def write(self, data):
         self.down += data

@@ -43,7 +43,7 @@ class Group:
         self, key: int, saved: SavedGroup, durable: bool, services: Services, may_hoard: Callable[[], bool]
     ) -> None:
         self.id, self.name, self.is_kept, self.durable = key, saved.row.name, saved.row.is_kept, durable
-        self.ledger = Ledger(saved.row.drops, self._note_trouble)
+        self.ledger = Ledger(saved.row.drops, self._note_trouble, services.meter)
         self.backlog = Backlog(self, services.streams, services.journal, services.quotas, self.pump)
         self.tasks = Tasks(saved.flights)
         self.roster = Roster(self.name, saved.row.partitions, services.dispatcher)
@@ -90,6 +90,8 @@ class Group:
     def regroup(self, *, has_new_policies: bool = False) -> None:
         """For after any change to its members, their grants, its durability or the constraints."""
         self.roster.review()
+        for member in self.roster.present:
+            member.ready.clear()
         self._hungry = dict.fromkeys(self.roster.online)
         self._is_stalled = False
         self._must_deal_anew, self._must_rekey = True, self._must_rekey or has_new_policies

@@ -27,6 +27,9 @@ class Groups:
     def __iter__(self) -> Iterator[Group]:
         return iter(self._groups.values())
 
+    def __len__(self) -> int:
+        return len(self._groups)
+
     def find(self, name: str) -> Group | None:
         return self._groups.get(name)
 

@@ -115,7 +115,6 @@ class Member(Hand):
         """For the end of its connection. Returns what it held, oldest first."""
         tasks, self.out = list(self.out.values()), {}
         self._last_of_key.clear()
-        self.ready.clear()
         self.partitions = self._watched = self.timed_out_s = None
         for task in tasks:
             task.is_out = False

@@ -52,8 +52,13 @@ class Cursor:
 
     @property
     def floor(self) -> int:
-        """What the stream is given after a cursor has left it takes none of that cursor's room."""
-        return 0 if self.intake is Intake.OVER else self.stream.floor
+        """The stream's floor counts what is in a cursor's gaps too, which takes none of that cursor's room."""
+        if not self.gaps or self.position >= self.stream.floor:
+            return self.stream.floor
+        lane, count = self.stream.lane, self.count
+        if self.intake is Intake.OVER or lane.holds(count, self.bytes):
+            return self.position
+        return min(self.stream.floor, self.position + max(1, count - (lane.max_count or count)))
 
     @property
     def stop(self) -> int:
@@ -105,8 +110,8 @@ class Cursor:
 
     def count_drops(self) -> None:
         """Limits drop messages without a look at each cursor. This catches up with them."""
-        if self.position < self.floor:
-            self.drop_until(self.floor, Drop.QUEUE_FULL)
+        while self.position < (floor := self.floor):
+            self.drop_until(floor, Drop.QUEUE_FULL)
         if self.intake is Intake.FULL and (missed := self._extend_gap()):
             self.reader.ledger.drop(Drop.QUEUE_FULL, missed)
             self.reader.note_change(self)

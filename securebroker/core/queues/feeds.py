@@ -47,6 +47,8 @@ class Subscription:
     interest: Interest
     keeps: Keeps = Keeps.NOTHING
     is_reading: bool = False
+    has_ended: bool = False
+    """It gets nothing more, and stays for the backlog that it has."""
     cursors: dict[Stream, Cursor] = field(default_factory=dict)
     """Some may be in the streams of an earlier source."""
 
@@ -156,17 +158,28 @@ class Feeds:
             if self._source(each.subscriber, *each.feed.source[:2]) != each.feed.source:
                 self.update(each, keeps=each.keeps, is_reading=each.is_reading)
 
+    def subscribed_to(self, topic_filter: str) -> list[Subscription]:
+        """Those of sessions, to this very filter."""
+        feeds = (self._tree.get(topic_filter) or {}).values()
+        return [subscription for feed in feeds if not feed.is_shared for subscription in feed.subscriptions]
+
     def matching(self, topic: str) -> list[Feed]:
         return [feed for feeds in self._tree.matching(topic) for feed in feeds.values()]
 
     # Subscriptions
 
     def subscribe(
-        self, subscriber: Subscriber, topic_filter: str, where: str, interest: Interest, keeps: Keeps
+        self,
+        subscriber: Subscriber,
+        topic_filter: str,
+        where: str,
+        interest: Interest,
+        keeps: Keeps,
+        has_ended: bool = False,
     ) -> Subscription:
         """It starts at the end of each stream, or where it was in the last run."""
         feed = self._feed(self._source(subscriber, topic_filter, where))
-        subscription = Subscription(feed, subscriber, interest, keeps)
+        subscription = Subscription(feed, subscriber, interest, keeps, has_ended=has_ended)
         self._subscriptions[subscription] = None
         self._enter(subscription)
         for stream, row in self._saved.pop((subscriber.backlog.owner.id, topic_filter), ()):
@@ -177,7 +190,7 @@ class Feeds:
         return subscription
 
     def update(self, subscription: Subscription, *, keeps: Keeps, is_reading: bool, where: str | None = None) -> None:
-        """Puts these and its `interest` in force. With another content filter, it keeps the backlog that it has."""
+        """Puts these, `interest` and `has_ended` in force. Whatever its source becomes, it keeps its backlog."""
         feed = subscription.feed
         self._leave(subscription)
         subscription.keeps, subscription.is_reading = keeps, is_reading
@@ -214,6 +227,8 @@ class Feeds:
         return feeds[source]
 
     def _enter(self, subscription: Subscription) -> None:
+        if subscription.has_ended:
+            return
         feed = subscription.feed
         feed.subscriptions[subscription] = None
         feed.keepers[subscription.keeps] += 1
@@ -222,21 +237,23 @@ class Feeds:
 
     def _leave(self, subscription: Subscription) -> None:
         feed = subscription.feed
-        del feed.subscriptions[subscription]
-        feed.keepers[subscription.keeps] -= 1
-        feed.readers.pop(subscription, None)
+        if subscription in feed.subscriptions:
+            del feed.subscriptions[subscription]
+            feed.keepers[subscription.keeps] -= 1
+            feed.readers.pop(subscription, None)
 
     def _prune(self, feed: Feed) -> None:
         topics = split_shared(feed.source.filter)[1]
         self.on_change(topics)
-        if not (feed.subscriptions or feed.lanes or feed.idle) and (feeds := self._tree.get(topics)):
+        feeds = self._tree.get(topics) or {}
+        if feeds.get(feed.source) is feed and not (feed.subscriptions or feed.lanes or feed.idle):
             del feeds[feed.source]
             if not feeds:
                 self._tree.remove(topics)
 
     def _reconcile(self, subscription: Subscription) -> None:
         self.on_change(split_shared(subscription.feed.source.filter)[1])
-        for stream in dict.fromkeys([*subscription.cursors, *subscription.feed.streams]):
+        for stream in dict.fromkeys([*subscription.cursors, *subscription.feed.streams * (not subscription.has_ended)]):
             self._place(subscription, stream)
 
     def _place(self, subscription: Subscription, stream: Stream) -> None:
@@ -250,7 +267,7 @@ class Feeds:
             backlog = subscription.subscriber.backlog
             cursor = Cursor(stream, backlog, subscription.interest, stream.end, stream.end_offset)
             self._add_cursor(subscription, cursor)
-        is_over = self._feed_of[stream] is not subscription.feed
+        is_over = subscription.has_ended or self._feed_of[stream] is not subscription.feed
         if is_over and cursor.intake is not Intake.OVER:
             cursor.count_drops()
             cursor.close(Intake.OVER)

@@ -1,8 +1,8 @@
-"""Requests about clients: what the asker may do, and who was turned away."""
+"""Requests about the broker: its figures, what the asker may do, and who was turned away."""
 
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from ...core.hub import Hub
 from ...core.session import Session
@@ -10,6 +10,7 @@ from ...errors import ConfigError
 from ...logs import quoted
 from ...topics import filter_problem, has_wildcards
 from ..doorway import Doorway
+from ..vitals import Vitals
 from .desk import NoArguments, Operation
 
 
@@ -18,13 +19,18 @@ class Question(Struct, forbid_unknown_fields=True):
 
 
 class ClientOperations:
-    def __init__(self, hub: Hub, doorway: Doorway) -> None:
+    def __init__(self, hub: Hub, doorway: Doorway, vitals: Vitals) -> None:
+        self._vitals = vitals
         self._dispatcher = hub.dispatcher
         self._doorway = doorway
         self.table = {
+            "status": Operation(NoArguments, self._status),
             "access/check": Operation(Question, self._check, is_public=True),
             "connections/refused": Operation(NoArguments, self._refused),
         }
+
+    async def _status(self, _: NoArguments, __: Session) -> dict[str, Any]:
+        return structs.asdict(self._vitals.status())
 
     async def _check(self, question: Question, asker: Session) -> dict[str, Any]:
         answer: dict[str, Any] = {"identity": asker.identity, "admin": asker.may_administer}

@@ -10,7 +10,7 @@ import msgspec
 from ...core.hub import Hub
 from ...core.session import Session
 from ...core.verdicts import ACCEPTED, Verdict
-from ...errors import ConfigError, StoreError, did_you_mean
+from ...errors import ConfigError, Rejected, StoreError, did_you_mean
 from ...logs import log, printable, quoted
 from ...message import Envelope
 from ...mqtt.extensions import NOTICE_TOPIC
@@ -31,7 +31,7 @@ class NoArguments(msgspec.Struct, forbid_unknown_fields=True):
 class Operation(NamedTuple):
     arguments: type[msgspec.Struct]
     run: Callable[[Any, Session], Awaitable[dict[str, Any]]]
-    """Takes the arguments and who asks. ConfigError becomes the response's `error`."""
+    """Takes the arguments and who asks. ConfigError or Rejected becomes the response's `error`."""
     is_public: bool = False
     """Any client may ask."""
 
@@ -77,6 +77,8 @@ class Desk:
                 response = {"ok": True, **await self._perform(request, asker)}
             except ConfigError as error:
                 response = {"ok": False, "error": str(error)}
+            except Rejected as refusal:
+                response = {"ok": False, "error": refusal.reason, "code": refusal.code}
             except StoreError:
                 raise
             except Exception as bug:  # no request is worth the connections of every client

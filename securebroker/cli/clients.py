@@ -1,0 +1,79 @@
+"""The clients command."""
+
+from enum import StrEnum
+from typing import Annotated, Any
+
+import typer
+
+from ..errors import ConfigError
+from .options import AsJson, Connection, check_printable, seconds, with_groups
+from .output import age, remark, say, say_json, say_table
+
+app = typer.Typer()
+
+
+class Action(StrEnum):
+    LIST = "list"
+    DISCONNECT = "disconnect"
+    REMOVE = "remove"
+
+
+@app.command("clients")
+@with_groups
+def clients(
+    action: Annotated[Action, typer.Argument(metavar="[list|disconnect|remove]", show_default=False)] = Action.LIST,
+    client_id: Annotated[str | None, typer.Argument(metavar="[CLIENT_ID]")] = None,
+    identity: Annotated[str | None, typer.Option(metavar="NAME", help="Only this identity's.")] = None,
+    away: Annotated[str | None, typer.Option(metavar="AGE", help="Only those absent for 0s, 12h, 7d or so.")] = None,
+    as_json: AsJson = False,
+    *,
+    connection: Connection,
+) -> None:
+    """List sessions, the longest backlog first; disconnect some; or remove some with their backlogs.
+
+    \b
+      securebroker clients
+      securebroker clients disconnect pump-7
+      securebroker clients --away 7d           see them first
+      securebroker clients remove --away 7d
+    """
+    check_printable({"identity": identity})
+    selection = {"client_id": client_id, "identity": identity, "away_s": seconds(away, "--away")}
+    is_selective = any(value is not None for value in selection.values())
+    if action is not Action.LIST and not is_selective:
+        raise ConfigError(f"say which to {action}: a client id, --identity or --away")
+    with connection.administrator() as admin:
+        if action is Action.LIST:
+            rows = [row for row in admin.rows("clients/list", "clients", **selection) if not row.pop("is_asker")]
+            count = _list(sorted(rows, key=lambda row: -row["backlog"]), as_json)
+        else:
+            count = _report(admin.ask(f"clients/{action}", **selection), as_json)
+    if not count:
+        remark("no such client" if is_selective else "no clients")
+    raise typer.Exit(not count and client_id is not None)
+
+
+def _list(rows: list[dict[str, Any]], as_json: bool) -> int:
+    for row in rows if as_json else ():
+        say_json(row)
+    if rows and not as_json:
+        header = "CLIENT", "IDENTITY", "STATE", "FOR", "SUBSCRIPTIONS", "BACKLOG", "PROTOCOL", "FROM"
+        say_table([header, *map(_cells, rows)], right=(3, 4, 5))
+    return len(rows)
+
+
+def _cells(row: dict[str, Any]) -> tuple[object, ...]:
+    state = "online" if row["online"] else "absent"
+    figures = age(row["since_s"]), row["subscriptions"], row["backlog"]
+    return row["client_id"], row["identity"], state, *figures, row["protocol"] or "", row["peer"] or ""
+
+
+def _report(outcome: dict[str, Any], as_json: bool) -> int:
+    del outcome["ok"]
+    if as_json:
+        say_json(outcome)
+    elif "removed" in outcome:
+        say(f"removed {outcome['removed']}, with a backlog of {outcome['discarded']}")
+    else:
+        say(f"disconnected {outcome['disconnected']}")
+    return int(outcome.get("removed") or outcome.get("disconnected") or 0)

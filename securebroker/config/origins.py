@@ -1,0 +1,23 @@
+"""Web origins, as a browser names them."""
+
+from urllib.parse import urlsplit
+
+from ..logs import quoted
+from .settings import format_address
+
+_USUAL_PORTS = {"http": 80, "ws": 80, "https": 443, "wss": 443}
+
+
+def normal_origin(text: str) -> str:
+    """Raises ValueError, saying what to write."""
+    try:
+        url = urlsplit(text)
+        port = url.port or _USUAL_PORTS.get(url.scheme, 0)
+        host = (url.hostname or "").encode("idna").decode()
+    except ValueError:
+        host = ""
+    if not host or "*" in host or url.path.strip("/") or url.query or url.username:
+        raise ValueError(
+            f"{quoted(text)} is not an origin; write one such as https://app.example.org:8443, with no path"
+        )
+    return f"{url.scheme}://{format_address(host, port)}"

@@ -1,0 +1,68 @@
+"""Hands an administrator a copy of the store as of one moment, a piece at a time, while the broker goes on."""
+
+import asyncio
+import secrets
+import time
+from base64 import b64encode
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...core.hub import Hub
+from ...core.session import Session
+from ...errors import ConfigError
+from ...logs import log, quoted
+from ...store.interface import Store
+from .desk import NoArguments, Operation
+
+PIECE_BYTES = 512 * 1024
+IDLE_S = 30.0  # a backup that is not read for this long is given up, as the store's log grows meanwhile
+
+
+class Piece(Struct, forbid_unknown_fields=True):
+    token: str
+    offset: Annotated[int, Meta(ge=0, le=2**62)]
+
+
+class BackupOperations:
+    def __init__(self, hub: Hub, store: Store) -> None:
+        self._hub = hub
+        self._store = store
+        self._token: str | None = None
+        self._read_at = 0.0
+        self._size = 0
+        self._turn = asyncio.Lock()
+        self.table = {"backup/begin": Operation(NoArguments, self._begin), "backup/read": Operation(Piece, self._read)}
+
+    async def _begin(self, _: NoArguments, admin: Session) -> dict[str, Any]:
+        async with self._turn:
+            self._hub.journal.checkpoint()
+            await self._hub.journal.completed()
+            if (size := await self._store.freeze()) is None:
+                self._token = None
+                raise ConfigError("the broker's disk is too full to begin a backup; free some space there")
+            self._token, self._size, self._read_at = secrets.token_hex(8), size, time.monotonic()
+        log.info("%s is taking a backup of %d bytes", quoted(admin.identity), size)
+        return {"token": self._token, "size": size}
+
+    async def _read(self, piece: Piece, _: Session) -> dict[str, Any]:
+        async with self._turn:
+            data = await self._store.read_frozen(piece.offset, PIECE_BYTES) if piece.token == self._token else None
+            if data is None:
+                raise ConfigError("this backup has lapsed, or another has begun; start it again")
+            self._read_at = time.monotonic()
+            if piece.offset + len(data) >= self._size:
+                await self._end()
+        return {"data": b64encode(data).decode()}
+
+    async def run(self) -> None:
+        while True:
+            await asyncio.sleep(IDLE_S / 4)
+            async with self._turn:
+                if self._token and time.monotonic() - self._read_at > IDLE_S:
+                    log.warning("gave up a backup that was not read for %g s", IDLE_S)
+                    await self._end()
+
+    async def _end(self) -> None:
+        self._token = None
+        await self._store.thaw()

@@ -1,0 +1,103 @@
+"""Listing, disconnecting and removing clients."""
+
+import asyncio
+from collections.abc import Iterator
+from itertools import islice
+from typing import Annotated, Any
+
+from msgspec import Meta, Struct
+
+from ...core.hub import Hub
+from ...core.session import Session
+from ...errors import ConfigError
+from ...logs import log, quoted
+from .desk import NoArguments, Operation
+
+PAGE_CLIENTS = 200
+TURN = 200  # sessions that are dealt with before the clients are served again
+
+
+class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
+    client_id: str | None = None
+    identity: str | None = None
+    away_s: Annotated[float, Meta(ge=0)] | None = None
+    """Only those that have been absent for this long."""
+
+    def takes(self, session: Session, now: float) -> bool:
+        if self.away_s is not None and (session.left_at is None or max(0, now - session.left_at) < self.away_s):
+            return False
+        return self.client_id in (None, session.client_id) and self.identity in (None, session.identity)
+
+
+class Page(Selection):
+    after: Annotated[int, Meta(ge=0)] = 0
+
+
+class SessionOperations:
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self.table = {
+            "clients/list": Operation(Page, self._list),
+            "clients/disconnect": Operation(Selection, self._disconnect),
+            "clients/remove": Operation(Selection, self._remove),
+            "subscriptions/list": Operation(NoArguments, self._own_subscriptions, is_public=True),
+        }
+
+    def _select(self, selection: Selection, after: int = 0) -> Iterator[Session]:
+        now = self._hub.clock()
+        return (each for each in self._hub.sessions if each.id > after and selection.takes(each, now))
+
+    async def _list(self, page: Page, asker: Session) -> dict[str, Any]:
+        sessions, now = list(islice(self._select(page, page.after), PAGE_CLIENTS)), self._hub.clock()
+        rows = [_row(session, now) | {"is_asker": session is asker} for session in sessions]
+        return {"clients": rows, "reached": sessions[-1].id if len(sessions) == PAGE_CLIENTS else None}
+
+    def _targets(self, selection: Selection, admin: Session) -> list[Session]:
+        """Never the asker, who would not get the response."""
+        if selection == Selection():
+            raise ConfigError("say which clients: by client_id, identity or away_s")
+        sessions = [session for session in self._select(selection) if session is not admin]
+        if selection.client_id is not None and len(sessions) > 1:
+            names = ", ".join(quoted(session.identity) for session in sessions[:5])
+            raise ConfigError(f"{len(sessions)} identities have that client id, such as {names}; give one")
+        return sessions
+
+    async def _disconnect(self, selection: Selection, admin: Session) -> dict[str, Any]:
+        outlets = [outlet for session in self._targets(selection, admin) if (outlet := session.outbox.outlet)]
+        for count, outlet in enumerate(outlets, 1):
+            outlet.dismiss("an administrator disconnected it")
+            if count % TURN == 0:
+                await asyncio.sleep(0)
+        log.info("%s disconnected clients: %d", quoted(admin.identity), len(outlets))
+        return {"disconnected": len(outlets)}
+
+    async def _remove(self, selection: Selection, admin: Session) -> dict[str, Any]:
+        removed = discarded = 0
+        for session in self._targets(selection, admin):
+            is_still_there = self._hub.sessions.find(session.identity, session.client_id) is session
+            if is_still_there and selection.takes(session, self._hub.clock()):
+                removed, discarded = removed + 1, discarded + session.queued
+                self._hub.sessions.remove(session)
+                if removed % TURN == 0:
+                    await self._hub.journal.completed()
+        log.info("%s removed sessions: %d, with a backlog of %d", quoted(admin.identity), removed, discarded)
+        return {"removed": removed, "discarded": discarded}
+
+    async def _own_subscriptions(self, _: NoArguments, asker: Session) -> dict[str, Any]:
+        options = asker.options.items()
+        return {"subscriptions": [{"filter": name, "qos": each.qos} for name, each in options if not each.has_ended]}
+
+
+def _row(session: Session, now: float) -> dict[str, Any]:
+    outlet = session.outbox.outlet
+    return {
+        "client_id": session.client_id,
+        "identity": session.identity,
+        "online": outlet is not None,
+        "durable": session.durable,
+        "protocol": outlet and outlet.protocol,
+        "peer": outlet and outlet.peer,
+        "since_s": round(outlet.age_s if outlet else max(0, now - (session.left_at or now)), 3),
+        "subscriptions": sum(not options.has_ended for options in session.options.values()),
+        "backlog": session.queued,
+    }
