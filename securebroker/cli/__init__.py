@@ -40,6 +40,7 @@ def root(
       securebroker                          run the broker of ./broker.ini
       securebroker sub 'sensors/#'          print what is published
       securebroker pub sensors/7/temp 21.5
+      securebroker status                   see how it is doing
       securebroker dead-letters             list what was refused
       securebroker queues                   show backlogs, drops and groups
 
