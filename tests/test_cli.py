@@ -156,7 +156,7 @@ def test_init_writes_the_shipped_files_and_keeps_existing_ones(cli):
         ("SSLListener --prot 0", "did you mean '--port'"),
         ("check file absent.ini", "absent.ini: No such file"),
         ("broker.ini", "write: securebroker file broker.ini"),
-        ("-p 1883", "write TCPListener or SSLListener before it"),
+        ("-p 1883", "goes after TCPListener or SSLListener"),
         ("check TCPListener + SSLListener", "two listeners have the same port"),
         ("pub t x", "give --url"),
         ("certs issue pump", "run 'securebroker certs init' first"),

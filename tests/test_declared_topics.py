@@ -9,6 +9,7 @@ from support.waiting import wait_until
 
 from securebroker import Rejected
 from securebroker.mqtt import packets as mqtt
+from securebroker.topics import matches
 
 
 def test_only_declared_topics_take_messages_and_declarations_survive_a_kill(tmp_path, launch, connect, client):
@@ -99,6 +100,16 @@ def test_topics_are_bounded_and_listed_past_one_page(start, client, monkeypatch)
         with pytest.raises(Rejected, match=cause):
             me.create_topic(topic)
     assert me.topics() == list("abcde")
+
+
+@pytest.mark.parametrize("topic_filter", ["#", "a", "a/#", "a/+", "+/b", "a/b/#", "a/+/c", "/#", "b/#"])
+def test_list_has_what_the_filter_matches_of_both_kinds(start, client, monkeypatch, topic_filter):
+    monkeypatch.setattr("securebroker.core.catalogue.PAGE_TOPICS", 2)
+    created, named = ["a", "a/b", "a/b/c", "a-b", "ab/b", "/a"], ["a/a", "a/b", "c/b"]
+    me = client(start("".join(rules(name, type="text") + "\n" for name in named)))
+    for name in created:
+        me.create_topic(name)
+    assert me.topics(topic_filter) == sorted(name for name in {*created, *named} if matches(topic_filter, name))
 
 
 def test_command_and_json_see_the_same_topics(start, cli, cleanup):

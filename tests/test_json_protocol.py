@@ -30,8 +30,9 @@ def talk(cleanup):
     return talk
 
 
-def delivery(user, topic, message):
-    return {"type": "PUBLISH", "user": user, "topic": topic, "message": message}
+def delivery(user, topic, message, framed=False, **flags):
+    flags = {} if framed else {name: True for name, is_so in ({"anonymous": True} | flags).items() if is_so}
+    return {"type": "PUBLISH", "user": user, "topic": topic, "message": message, **flags}
 
 
 @FORMS
@@ -47,10 +48,10 @@ def test_subscriber_gets_its_backlog_after_a_restart_and_only_once(broker, talk,
     broker.stop()
     broker.start()
     display = talk(broker, "display", framed=framed)
-    assert [display.read() for _ in range(600)] == [delivery("sensor", "t", f"é{n}") for n in range(600)]
+    assert [display.read() for _ in range(600)] == [delivery("sensor", "t", f"é{n}", framed) for n in range(600)]
     display.leave()
     connect(broker, "mqtt").publish("t", b"new")
-    assert talk(broker, "display", framed=framed).read() == delivery("mqtt", "t", "new")
+    assert talk(broker, "display", framed=framed).read() == delivery("mqtt", "t", "new", framed)
 
 
 @FORMS
@@ -62,7 +63,7 @@ def test_mqtt_and_json_clients_reach_each_other(broker, talk, connect, client, f
     me.send("PUBLISH", topic="up", message='a "b"\n')
     assert other.payloads(1) == [b'a "b"\n']
     other.publish("down/1", b"<\n>", qos=qos)
-    assert me.read() == delivery("other", "down/1", "<\n>")
+    assert me.read() == delivery("other", "down/1", "<\n>", framed)
 
 
 @pytest.mark.parametrize("length", [4, 43, 95, 8, 99])  # which make a frame start with " ", G, {, $ and 7F
@@ -149,6 +150,42 @@ def test_file_as_windows_saves_it_with_no_last_line_end(broker, talk, connect):
     assert subscriber.payloads(1) == [b'{"a": 1.50}']
 
 
+@pytest.mark.parametrize("space", [b"\n", b"\r\n", b" ", b"  ", b"\t", b"\n\n "])
+@pytest.mark.parametrize("user", ["a", "a longer name than a frame of 32 holds"])
+def test_white_space_may_come_before_connect(broker, talk, space, user):
+    me = talk(broker, None)
+    me.sock.sendall(space + me.encode("CONNECT", user=user))
+    assert me.ask("SUBSCRIBE", topic="t")["ok"]
+
+
+@pytest.mark.parametrize("ending", ["stop", "disconnect"])
+def test_what_the_kernel_has_not_taken_comes_again(broker, talk, connect, queue_of, monkeypatch, ending):
+    monkeypatch.setattr("securebroker.server.channel.LINGER_S", 0.01)
+    (me := talk(broker)).ask("SUBSCRIBE", topic="t")
+    connect(broker).publish_many("t", [b"%d %s" % (n, b"x" * 10_000) for n in range(2000)])
+    wait_until(lambda: queue_of(broker, "me")["unacknowledged"])
+    if ending == "disconnect":
+        me.send("DISCONNECT")
+        wait_until(lambda: not queue_of(broker, "me")["online"])
+    broker.stop()
+    whole = [json.loads(line) for line in me.file if line.endswith(b"\n")]
+    broker.start()
+    first_again = int(talk(broker).read()["message"].split()[0])
+    assert 0 < first_again <= sum("message" in each for each in whole)
+
+
+def test_listings_are_bounded_in_number_and_size(broker, talk):
+    me, names = talk(broker), [f"{n:03}{'x' * 2000}" for n in range(100)]
+    for name in names:
+        me.send("CREATETOPIC", topic=name)
+    pages = [me.ask("LISTTOPICS")]
+    while pages[-1]["reached"]:
+        pages.append(me.ask("LISTTOPICS", after=pages[-1]["reached"]))
+    assert len(pages) == 4 and [name for page in pages for name in page["topics"]] == names
+    me.sock.sendall(me.encode("LISTTOPICS") * 10)
+    assert [me.read()["code"] for _ in range(10)] == [0] * 4 + [0x97] * 6
+
+
 def test_answer_waits_for_the_disk(broker, talk, leave, held_disk):
     leave(broker)
     (me := talk(broker)).ask("SUBSCRIBE", topic="other")
@@ -188,7 +225,7 @@ def test_framed_message_that_finds_no_room_is_a_dead_letter(start, talk, leave, 
 def test_members_of_a_group_and_retained_messages(broker, talk, connect):
     first, second = talk(broker, "a"), talk(broker, "b")
     first.ask("PUBLISH", topic="state", message="on", retain=True)
-    assert second.ask("SUBSCRIBE", topic="state")["ok"] and second.read() == delivery("a", "state", "on")
+    assert second.ask("SUBSCRIBE", topic="state")["ok"] and second.read() == delivery("a", "state", "on", retain=True)
     for member in (first, second):
         member.ask("SUBSCRIBE", topic="$share/g/t")
     for payload in (b"1", b"2"):
@@ -213,7 +250,7 @@ def test_login_gives_the_identity_that_access_rules_go_by(start, talk, cli):
         0x87
     ] * 3
     me.send("PUBLISH", topic="ada/x", message="hi")
-    assert me.read() == delivery("ada", "ada/x", "hi")
+    assert me.read() == delivery("ada", "ada/x", "hi", anonymous=False)
 
 
 def test_manual_s_session_through_openssl(site, cleanup):
@@ -227,7 +264,7 @@ def test_manual_s_session_through_openssl(site, cleanup):
         if line.startswith(">"):
             print(line[2:], file=process.stdin, flush=True)
         else:
-            assert process.stdout.readline() == line[2:].replace('"user":"display"', '"user":"client"') + "\n"
+            assert process.stdout.readline() == line[2:] + "\n"
 
 
 def pieces(data, cuts):

@@ -1,6 +1,7 @@
 """status, clients, backup, $SYS, metrics, logs, and pub by line."""
 
 import json
+import os
 import re
 import secrets
 import socket
@@ -252,10 +253,12 @@ def test_json_log_at_debug_level(tmp_path, spawn, connect):
 def test_pub_takes_a_whole_file_or_its_lines_and_names_those_that_fail(start, connect, cli):
     broker = start(rules("lines", type="int"))
     (subscriber := connect(broker)).subscribe("+")
-    Path("in").write_bytes(content := b"\xef\xbb\xbf1\r\n\r\nbad\n  \n2\r3")
+    Path("in").write_bytes(content := b"\xef\xbb\xbf1\r\n\r\nbad\n  \n2\n4\r5\n3")
     assert cli("pub", "whole", "-f", "in", "--url", broker.url).returncode == 0
     done = cli("pub", "lines", "--lines", "-f", "in", "--url", broker.url)
-    assert done.returncode == 1 and re.fullmatch("line 3: refused: .*\npublished 3, and 1 failed\n", done.stderr)
+    assert done.returncode == 1 and re.fullmatch(
+        "line 3: refused: .*\nline 6: .*\npublished 3, and 2 failed\n", done.stderr
+    )
     assert subscriber.payloads(4) == [content, b"1", b"2", b"3"]
     Path("in").write_text("1\n", "utf-16")
     for words, cause in (
@@ -265,6 +268,15 @@ def test_pub_takes_a_whole_file_or_its_lines_and_names_those_that_fail(start, co
     ):
         done = cli("pub", "t", *words, "--url", broker.url)
         assert done.returncode == 2 and cause in done.stderr
+
+
+def test_pub_on_a_terminal_does_not_clear_a_retained_message_unasked(broker, cleanup):
+    ends = os.openpty()
+    for end in ends:
+        cleanup.callback(os.close, end)
+    command = [*SECUREBROKER, "pub", "--retain", "t", "--url", broker.url]
+    done = subprocess.run(command, stdin=ends[1], capture_output=True, text=True)
+    assert done.returncode == 2 and "give ''" in done.stderr
 
 
 def test_pub_sends_each_line_of_a_pipe_as_it_comes(broker, connect, cleanup):
@@ -283,7 +295,7 @@ def test_origins_cannot_be_forged_and_cost_others_nothing(clock, broker, client,
     for qos in (0, 1):
         connect(broker, "real").publish("t", qos=qos, user=(("$sender", "forged"),))
         told, untold = next(asking), next(plain)
-        assert (told.sender, told.time, untold.sender, untold.time) == ("real", clock.now, None, None)
+        assert (told.sender, told.time, untold.sender, untold.time) == ("anonymous:real", clock.now, None, None)
         assert told.properties == untold.properties == {"$sender": "forged"}
 
 

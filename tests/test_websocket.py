@@ -62,7 +62,7 @@ def test_paho_reaches_a_tcp_client_and_meets_the_rules(start, certs, client, cle
     for payload in (b"\xff", large):
         me.publish("up", payload, 1)
     message = up.get(PATIENCE_S)
-    assert (message.text, message.sender) == (large, "client" if secure else "ws")
+    assert (message.text, message.sender) == (large, "client" if secure else "anonymous:ws")
     other.publish("down", large, qos=2)
     assert inbox.get(timeout=PATIENCE_S) == large.encode()
 

@@ -4,6 +4,8 @@ import sys
 
 from securebroker import Client
 
+if len(sys.argv) < 3:
+    sys.exit(__doc__)
 url, count = sys.argv[1], int(sys.argv[2])
 with Client(url, ca="certs/ca.pem", cert="certs/display.pem", session="display", origins=True) as client:
     if client.create_topic("temperature"):

@@ -74,9 +74,9 @@ def backup(
     *,
     connection: Connection,
 ) -> None:
-    """Copy the store of a running broker, as of one moment. To restore it, start a broker with --data FOLDER."""
+    """Copy the store of a running broker, as of one moment. To restore it, start one with --data on a copy."""
     from ..client.backup import take_backup
 
     with connection.administrator() as admin:
         path, size = take_backup(admin, folder)
-    say(f"Saved {size / 2**20:.1f} MiB as {path}. To run on it, give the broker --data {folder}")
+    say(f"Saved {size / 2**20:.1f} MiB as {path}. To restore it, add --data with a copy of its folder to broker.ini")

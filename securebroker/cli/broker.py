@@ -28,7 +28,7 @@ def command_for(word: str) -> list[str]:
     if word.endswith(".ini"):
         raise ConfigError(f"to run the broker that a file describes, write: securebroker file {word}")
     if any(word in switch.names for switch in SWITCHES):
-        raise ConfigError(f"{word} is a listener's switch; write TCPListener or SSLListener before it")
+        raise ConfigError(f"{word} goes after TCPListener or SSLListener, here or in the line in broker.ini")
     return ["listen", word] if is_dotted_name(word) else [listener_class(word) or word]
 
 

@@ -21,8 +21,8 @@ class Action(StrEnum):
 @app.command("clients")
 @with_groups
 def clients(
-    action: Annotated[Action, typer.Argument(metavar="[list|disconnect|remove]", show_default=False)] = Action.LIST,
-    client_id: Annotated[str | None, typer.Argument(metavar="[CLIENT_ID]")] = None,
+    action: Annotated[Action, typer.Argument(metavar="list|disconnect|remove", show_default=False)] = Action.LIST,
+    client_id: Annotated[str | None, typer.Argument(metavar="CLIENT_ID")] = None,
     identity: Annotated[str | None, typer.Option(metavar="NAME", help="Only this identity's.")] = None,
     away: Annotated[str | None, typer.Option(metavar="AGE", help="Only those absent for 0s, 12h, 7d or so.")] = None,
     as_json: AsJson = False,
@@ -49,7 +49,7 @@ def clients(
         else:
             count = _report(admin.ask(f"clients/{action}", **selection), as_json)
     if not count:
-        remark("no such client" if is_selective else "no clients")
+        remark("no such client" + " is online" * (action is Action.DISCONNECT) if is_selective else "no clients")
     raise typer.Exit(not count and client_id is not None)
 
 

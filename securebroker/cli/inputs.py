@@ -86,6 +86,6 @@ def _batches(source: BufferedReader) -> Iterator[list[tuple[int, bytes]]]:
             raise ConfigError(f"line {count + 1} is longer than the {MAX_PAYLOAD_BYTES} bytes that MQTT carries")
         if is_over or b"\n" in data:
             end = len(partial) if is_over else partial.rindex(b"\n") + 1
-            lines, partial = bytes(partial[:end]).removeprefix(b"" if count else BOM_UTF8).splitlines(), partial[end:]
-            yield [(number, line) for number, line in enumerate(lines, count + 1) if line.strip()]
-            count += len(lines)
+            lines, partial = bytes(partial[:end]).removeprefix(b"" if count else BOM_UTF8).split(b"\n"), partial[end:]
+            yield [(number, line.removesuffix(b"\r")) for number, line in enumerate(lines, count + 1) if line.strip()]
+            count += len(lines) - 1

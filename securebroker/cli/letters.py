@@ -64,8 +64,8 @@ def imply_list(words: list[str]) -> list[str]:
 @app.command("dead-letters")
 @with_groups
 def dead_letters(
-    action: Annotated[Action, typer.Argument(metavar="[list|follow|replay|purge]", show_default=False)] = Action.LIST,
-    ids: Annotated[list[int] | None, typer.Argument(metavar="[ID]...", min=0, help="Only these.")] = None,
+    action: Annotated[Action, typer.Argument(metavar="list|follow|replay|purge", show_default=False)] = Action.LIST,
+    ids: Annotated[list[int] | None, typer.Argument(metavar="ID", min=0, help="Only these.")] = None,
     last: Annotated[int | None, typer.Option(metavar="N", min=0, max=MAX_COUNT, help="List only the newest N.")] = None,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="List, then print new ones as they come.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Replay or purge without a selection.")] = False,

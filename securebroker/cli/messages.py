@@ -14,7 +14,7 @@ from ..errors import ConfigError
 from ..logs import quoted
 from ..records import Record, record_of
 from .inputs import opened, publish_lines, read_all
-from .options import MAX_COUNT, AsJson, Connection, Encoding, with_groups
+from .options import MAX_COUNT, AsJson, Connection, Encoding, has_piped_input, with_groups
 from .output import remark, say, say_json, until_interrupted
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def shield_numbers(words: list[str]) -> list[str]:
 @with_groups
 def pub(
     topic: Annotated[str, typer.Argument(metavar="TOPIC")],
-    message: Annotated[str | None, typer.Argument(metavar="[MESSAGE]", help="Else all of standard input.")] = None,
+    message: Annotated[str | None, typer.Argument(metavar="MESSAGE", help="Else all of standard input.")] = None,
     qos: Qos = 1,
     retain: Annotated[bool, typer.Option("--retain", "-r", help="Keep it for later subscribers.")] = False,
     file: Annotated[Path | None, typer.Option("--file", "-f", help="Read this, not standard input.")] = None,
@@ -59,6 +59,8 @@ def pub(
     """
     if message is not None and (file or lines):
         raise ConfigError("--file and --lines take the place of MESSAGE; for a file, write --file PATH")
+    if retain and message is None and not (file or lines or has_piped_input()):
+        raise ConfigError("there is no MESSAGE; to clear the retained one, give ''")
     client = connection.client()
     if lines:
         with opened(file) as source, client:

@@ -109,7 +109,11 @@ class Encoding:
 def _piped_input() -> bytes:
     from ..client.arguments import MAX_PAYLOAD_BYTES
 
-    return b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1)
+    return sys.stdin.buffer.read(MAX_PAYLOAD_BYTES + 1) if has_piped_input() else b""
+
+
+def has_piped_input() -> bool:
+    return sys.stdin is not None and not sys.stdin.isatty()
 
 
 def check_printable(options: Mapping[str, str | None]) -> None:

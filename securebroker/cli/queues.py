@@ -27,7 +27,7 @@ class Action(StrEnum):
 @app.command("queues")
 @with_groups
 def queues(
-    action: Annotated[Action, typer.Argument(metavar="[list|purge]", show_default=False)] = Action.LIST,
+    action: Annotated[Action, typer.Argument(metavar="list|purge", show_default=False)] = Action.LIST,
     group: Annotated[str | None, typer.Option(metavar="NAME", help="Only this group; or $share/NAME/FILTER.")] = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Only this session, by its client id.")] = None,
     identity: Annotated[str | None, typer.Option(metavar="NAME", help="Only this identity's sessions.")] = None,

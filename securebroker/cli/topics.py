@@ -22,8 +22,8 @@ class Action(StrEnum):
 @app.command("topics")
 @with_groups
 def topics(
-    action: Annotated[Action, typer.Argument(metavar="[list|create|delete]", show_default=False)] = Action.LIST,
-    names: Annotated[list[str] | None, typer.Argument(metavar="[TOPIC]...", help="For a list, a filter.")] = None,
+    action: Annotated[Action, typer.Argument(metavar="list|create|delete", show_default=False)] = Action.LIST,
+    names: Annotated[list[str] | None, typer.Argument(metavar="TOPIC", help="For a list, a filter.")] = None,
     as_json: AsJson = False,
     *,
     connection: Connection,
@@ -55,6 +55,8 @@ def topics(
                 say(f"{action}d {quoted(name)}")
             else:
                 say(f"{quoted(name)} is declared already" if action is Action.CREATE else f"there is no {quoted(name)}")
+            if action is Action.DELETE and admin.ask("topics/list", filter=name)["topics"]:
+                remark(f"the constraints name {quoted(name)}, so it stays listed until its block is removed")
 
 
 def _list(rows: list[dict[str, object]], as_json: bool) -> None:

@@ -7,23 +7,23 @@ from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from ..config.storage import STORE_FILE, sync_folder
 from ..errors import ConfigError, SecureBrokerError
 from .admin import Administrator
-
-FILE_NAME = "broker.db"
 
 
 def take_backup(admin: Administrator, folder: Path) -> tuple[Path, int]:
     """The file is there whole and checked, or not at all. Returns it and its size."""
-    path = folder.absolute() / FILE_NAME
+    path = folder.absolute() / STORE_FILE
     if any(os.path.lexists(f"{path}{suffix}") for suffix in ("", "-wal")):
         raise ConfigError(f"{path.parent} holds a store already; name a new folder")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
-            size = _fetch(admin, draft := Path(scratch, FILE_NAME))
+            size = _fetch(admin, draft := Path(scratch, STORE_FILE))
             _check(draft)
             draft.rename(path)
+        sync_folder(folder)
     except OSError as error:
         cause = "it is a file, and a backup takes a folder" if isinstance(error, FileExistsError) else error.strerror
         raise SecureBrokerError(f"cannot write the backup to {path.parent}: {cause or error}") from None

@@ -74,7 +74,7 @@ class Message:
 
     @property
     def sender(self) -> str | None:
-        """With `origins=True`: its publisher's verified identity, or the client id where that is anonymous."""
+        """With `origins=True`: its publisher's verified identity, or `anonymous:CLIENT_ID`."""
         return self._packet.properties.user[0][1] if self._has_origin else None
 
     @property

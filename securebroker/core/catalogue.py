@@ -1,6 +1,7 @@
 """Creating, deleting and listing topics, for a session that may."""
 
-from heapq import nsmallest
+from heapq import merge
+from itertools import takewhile
 
 from ..errors import Rejected
 from ..logs import quoted
@@ -15,6 +16,7 @@ from .session import Session
 from .sessions import Sessions
 
 PAGE_TOPICS = 500
+PAGE_CHARS = 64 * 1024  # a page of long names ends sooner
 
 
 class Catalogue:
@@ -55,12 +57,17 @@ class Catalogue:
         """Of the topics that are declared or that the constraints name in full, and where the next page starts."""
         if problem := filter_problem(topic_filter):
             raise Rejected(f"{quoted(topic_filter)} is not a filter: {problem}", Reason.TOPIC_FILTER_INVALID)
-        named = (each for each in self._services.dispatcher.constraints.by_filter if not has_wildcards(each))
-        later = (topic for topic in self.declared.union(named) if topic > after)
-        # Those that it may not see go before the page is cut, or `after` would give their names away.
-        found = (topic for topic in later if covers(topic_filter, topic) and self.may_see(session, topic))
-        topics = nsmallest(PAGE_TOPICS, found)
-        return topics, topics[-1] if len(topics) == PAGE_TOPICS else None
+        stem = topic_filter.replace("#", "+").partition("+")[0].removesuffix("/")
+        first, named = max(stem, after), self._services.dispatcher.constraints.by_filter
+        only_named = sorted(n for n in named if n >= first and n not in self.declared and not has_wildcards(n))
+        topics, chars = [], 0
+        for topic in takewhile(lambda n: n.startswith(stem), merge(self._declarations.starting_at(first), only_named)):
+            # Those that it may not see go before the page is cut, or `after` would give their names away.
+            if topic != after and covers(topic_filter, topic) and self.may_see(session, topic):
+                topics.append(topic)
+                if (chars := chars + len(topic)) >= PAGE_CHARS or len(topics) == PAGE_TOPICS:
+                    return topics, topic
+        return topics, None
 
     def _check(self, session: Session, topic: str) -> None:
         if problem := topic_problem(topic) or (topic.startswith("$") and "those that start with $ are the broker's"):

@@ -45,8 +45,8 @@ class Hub:
         self.quotas = quotas
         self.meter = Meter()
         self.journal = Journal(store)
-        declarations = Declarations(self.journal, quotas, snapshot.topics)
         self.disk = Disk(self.journal, quotas.max_disk_bytes)
+        declarations = Declarations(self.journal, self.disk, quotas, snapshot.topics)
         self.streams = Streams(self.journal, self.disk, quotas)
         self._feeds = Feeds(self.streams, self.journal, constraints, access)
         self._expiry = Expiry(self.streams, self.journal, clock)

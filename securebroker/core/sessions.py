@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from heapq import heappop, heappush
+from itertools import islice
 from typing import cast
 
 from msgspec import structs
@@ -16,6 +17,8 @@ from .quotas import Allowance
 from .services import Services
 from .session import Session
 
+TIDIED_A_TICK = 500  # sessions with a subscription to a deleted topic; the others wait their turn
+
 
 class Sessions:
     def __init__(self, services: Services, groups: Groups) -> None:
@@ -24,7 +27,7 @@ class Sessions:
         self._journal = services.journal
         # The identity is part of the key, so that nobody can take another's session by guessing its name.
         self._sessions: dict[tuple[str, str], Session] = {}
-        self._winding_up: set[Session] = set()
+        self._winding_up: dict[Session, None] = {}
         self._wills: dict[int, WillRow] = {}
         self._allowance = Allowance(services.quotas.max_sessions_per_identity, "sessions", "--max-identity-sessions")
         self._deadlines: list[tuple[float, tuple[str, str]]] = []
@@ -46,7 +49,7 @@ class Sessions:
         for key, saved in snapshot.sessions.items():
             session = self._add(key, saved, durable=True)
             if any(options.has_ended for options in saved.subscriptions.values()):
-                self._winding_up.add(session)
+                self._winding_up[session] = None
             if session.left_at is None:  # connected when the broker died, so its time away starts now
                 session.left_at = now
                 session.save_soon()
@@ -106,11 +109,14 @@ class Sessions:
         owners = [each.subscriber.backlog.owner for each in self._services.feeds.subscribed_to(topic)]
         for session in cast(list[Session], owners):
             session.wind_up(topic)
-            self._winding_up.add(session)
+            self._winding_up[session] = None
         return bool(owners)
 
     def tick(self, now: float) -> None:
-        self._winding_up = {session for session in self._winding_up if session.tidy()}
+        for untidy in list(islice(self._winding_up, TIDIED_A_TICK)):
+            del self._winding_up[untidy]
+            if untidy.tidy():
+                self._winding_up[untidy] = None
         if len(self._deadlines) > 2 * len(self._sessions):
             self._review_deadlines(now)
         while self._deadlines and self._deadlines[0][0] <= now:

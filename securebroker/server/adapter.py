@@ -89,7 +89,7 @@ class BaseAdapter(ABC, Generic[R]):
         self._login: asyncio.Task[None] | None = None
         self._before_login: list[R] = []
         self._connected = self._ended = self._is_crowded = self._is_paused_for_login = False
-        self._unread_answer_bytes = 0
+        self._unread_answer_bytes = self._bad_requests = 0
         self._loop = asyncio.get_running_loop()
         self._heard_at = channel.opened_at
         self._patience_s = CONNECT_TIMEOUT_S
@@ -157,7 +157,7 @@ class BaseAdapter(ABC, Generic[R]):
 
     def _take(self, received: list[R]) -> Tally:
         hub = self._hub
-        refused_before, last_id = hub.meter.refused, hub.dispatcher.last_id
+        refused_before, last_id = hub.meter.refused + self._bad_requests, hub.dispatcher.last_id
         try:
             size = self._perform(received)
         except ProtocolError as error:
@@ -169,7 +169,7 @@ class BaseAdapter(ABC, Generic[R]):
             if hub.journal.batch_bytes > hub.quotas.max_batch_bytes:
                 self._channel.pause_reading()
                 hub.journal.after(self._resume)
-        return Tally(len(received), hub.meter.refused - refused_before)
+        return Tally(len(received), hub.meter.refused + self._bad_requests - refused_before)
 
     def drained(self) -> None:
         if self._unread_answer_bytes > MAX_UNREAD_ANSWER_BYTES:
@@ -186,7 +186,8 @@ class BaseAdapter(ABC, Generic[R]):
 
     def expel(self, cause: str) -> None:
         if self._connected:  # any other is told when it says CONNECT
-            self._hub.waiting.leave(self._session.identity, self._session.client_id, is_trusted=False)
+            who = self._session.identity, self._session.client_id
+            self._hub.waiting.leave(*who, is_trusted=False, resends=self.resends)
             self._end(Reason.NOT_AUTHORIZED, cause, keep_will=False)
 
     # What the core calls

@@ -94,6 +94,15 @@ class Channel(asyncio.Protocol):
                 if hasattr(socket, name):
                     sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
+    def report_any_unsent(self) -> None:
+        """From now on it is congested, and then drained, whenever the kernel does not take a write whole."""
+        self._transport.set_write_buffer_limits(high=0)
+
+    def hand_to_kernel(self) -> bool:
+        """Whether that has taken all the output so far."""
+        self.flush()
+        return not (self._closed or self._transport.is_closing() or self._transport.get_write_buffer_size())
+
     def review(self) -> None:
         """Cuts off a client that is no longer trusted."""
         if self.adapter and (found := self.visitor.review()):

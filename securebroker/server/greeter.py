@@ -1,4 +1,4 @@
-"""Tells the protocol of a new connection from its first two bytes, and hands it to that adapter."""
+"""Tells the protocol of a new connection from its first bytes, and hands it to that adapter."""
 
 import asyncio
 from codecs import BOM_UTF8
@@ -14,6 +14,8 @@ from .mqtt_adapter import MqttAdapter
 from .mqtt_connect import max_packet_bytes
 
 _MQTT_CONNECT = 0x10
+_SHORTEST_FRAME = len('{"type":"CONNECT","user":"a"}')
+_PADDING_AT = 1 + ord(" ")  # of a frame whose length looks like a space
 
 
 class Greeter:
@@ -25,23 +27,27 @@ class Greeter:
 
     def receive(self, data: bytes) -> Tally:
         self._start += data
-        if len(self._start) < 2 and self._start != bytes([_MQTT_CONNECT]):
-            return Tally()
-        return self._hand_over().receive(self._start)
+        return self._hand_over().receive(self._start) if self._is_telling() else Tally()
+
+    def _is_telling(self) -> bool:
+        if self._start.startswith(b" {"):
+            return len(self._start) > _PADDING_AT or b"\n" in self._start
+        return len(self._start) > 1 or self._start == bytes([_MQTT_CONNECT])
 
     def _hand_over(self) -> Adapter:
         self._timer.cancel()
-        self._channel.adapter = self._choose(self._start[:2])
+        self._channel.adapter = self._choose(self._start)
         return self._channel.adapter
 
     def _choose(self, start: bytes) -> Adapter:
         """The order matters: a frame's length can look like the first byte of any of the others."""
         channel, house = self._channel, self._house
-        if start[1:] == b"{" and 0 < start[0] < 0x80 and start[0] != _MQTT_CONNECT:
+        is_indented = start.startswith(b" {") and start[_PADDING_AT : _PADDING_AT + 1] != b"\0"
+        if start[1:2] == b"{" and _SHORTEST_FRAME <= start[0] < 0x80 and not is_indented:
             return JsonAdapter(channel, house, Frames())
-        if start.startswith((b"{", BOM_UTF8[:2])):
+        if start.startswith((b"{", BOM_UTF8[:2])) or start[:2].isspace() or start[:2].lstrip() == b"{":
             return JsonAdapter(channel, house, Lines(max_packet_bytes(house.limits)))
-        if start == b"GE":
+        if start.startswith(b"GE"):
             from .websocket import WebSocket
 
             return WebSocket(channel, house)

@@ -1,7 +1,7 @@
 """The JSON protocol on a channel, for clients that have no MQTT library. Sessions are durable, and QoS is 1."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import attrgetter
 from typing import Any
 
@@ -15,15 +15,16 @@ from ..logs import quoted
 from ..message import Envelope
 from ..mqtt.packets import NEVER_EXPIRES
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
+from ..security.identity import ANONYMOUS
 from ..store.interface import SubscriptionRow
 from .adapter import BaseAdapter, House
 from .channel import Channel
 from .json_wire import Framing, Parsed, parse, status
 from .mqtt_connect import MAX_CLIENT_ID_CHARS, session_expiry
-from .mqtt_output import origin_of
 
 WINDOW = 256  # messages that are written in one go
 FRAMES_A_SEGMENT = 8  # DAT110's client fails on a frame that arrives in two pieces, so none is to cross a segment
+MAX_LISTINGS = 4  # in one piece of input, as each can be thousands of times the size of its request
 _NEW_ONLY = 1  # retained messages are sent only to a new subscription
 
 
@@ -38,14 +39,16 @@ class JsonAdapter(BaseAdapter[Parsed]):
         self.protocol = framing.name
         self._socket = channel
         self._framing = framing
-        self._last_bytes = 0
+        self._last_bytes = self._listings = 0
         self._has_room = True
         self._written: list[int] = []
         self._settle_later = Later(self._settle)
 
     def _decode(self, data: bytes) -> list[Parsed]:
         texts = self._framing.split(data)
-        self._last_bytes = sum(map(len, texts))
+        self._last_bytes, self._listings = sum(map(len, texts)), 0
+        if texts and not self._connected and (first := parse(texts[0])).kind != "CONNECT":
+            return [first]  # a stranger is not worth the rest
         return list(map(parse, texts))
 
     def hung_up(self) -> None:
@@ -77,6 +80,7 @@ class JsonAdapter(BaseAdapter[Parsed]):
             try:
                 self._tell(parsed, Reason.SUCCESS, **self._carry_out(parsed))
             except Rejected as refusal:
+                self._bad_requests += 1
                 self._house.faults.warning("refused a request of %s: %s", self._session, refusal.reason)
                 self._tell(parsed, refusal.code, refusal.reason)
 
@@ -94,11 +98,17 @@ class JsonAdapter(BaseAdapter[Parsed]):
             case "UNSUBSCRIBE":
                 session.unsubscribe(topic)
             case "LISTTOPICS":
-                topics, reached = catalogue.page(session, topic or "#", parsed.request.after)
-                return {"topics": topics, "reached": reached}
+                return self._list(topic or "#", parsed.request.after) if self._framing.takes_status else {}
             case _:
                 raise Rejected(parsed.problem or "it has connected already", Reason.PROTOCOL_ERROR)
         return {}
+
+    def _list(self, topic_filter: str, after: str) -> dict[str, Any]:
+        self._listings += 1
+        if self._listings > MAX_LISTINGS:
+            raise Rejected(f"{MAX_LISTINGS} listings are under way; wait for their answers", Reason.QUOTA_EXCEEDED)
+        topics, reached = self._hub.catalogue.page(self._session, topic_filter, after)
+        return {"topics": topics, "reached": reached}
 
     def _on_connect(self, parsed: Parsed) -> None:
         def open_session(identity: str) -> tuple[Session, int]:
@@ -110,6 +120,7 @@ class JsonAdapter(BaseAdapter[Parsed]):
 
         if self._let_in(parsed, open_session):
             self._socket.probe_peer()
+            self._socket.report_any_unsent()
             self._tell(parsed, Reason.SUCCESS)
 
     def _login_of(self, connect: Parsed) -> tuple[str | None, bytes | None]:
@@ -149,17 +160,17 @@ class JsonAdapter(BaseAdapter[Parsed]):
         return WINDOW * self._has_room
 
     def send_burst(self, burst: Burst, terms: Terms) -> int:
-        return self._write(burst.messages).count(b"")
+        return self._write([(message, False) for message in burst.messages]).count(b"")
 
     def send_flights(self, flights: list[Flight]) -> list[Flight]:
         due = [flight for flight in flights if not flight.released]
-        written = self._write([flight.message for flight in due if flight.message])
+        written = self._write([(flight.message, flight.retain) for flight in due if flight.message])
         self._written += [flight.packet_id for flight in flights if flight.qos]
         self._settle_later()
         return [flight for flight, data in zip(due, written, strict=True) if not data]
 
-    def _write(self, messages: list[Envelope]) -> list[bytes]:
-        pieces = list(map(self._wrap, messages))
+    def _write(self, messages: list[tuple[Envelope, bool]]) -> list[bytes]:
+        pieces = list(starmap(self._wrap, messages))
         if self._framing.takes_status:
             self._socket.write(b"".join(pieces))
             return pieces
@@ -168,19 +179,26 @@ class JsonAdapter(BaseAdapter[Parsed]):
             self._socket.flush()
         return pieces
 
-    def _wrap(self, message: Envelope) -> bytes:
+    def _wrap(self, message: Envelope, is_retained: bool) -> bytes:
         try:
             text = message.payload.decode()
         except UnicodeDecodeError:
             return b""
-        return self._framing.wrap(
-            {"type": "PUBLISH", "user": origin_of(message), "topic": message.topic, "message": text}
-        )
+        is_anonymous = message.sender == ANONYMOUS
+        user = message.client_id if is_anonymous else message.sender
+        content: dict[str, Any] = {"type": "PUBLISH", "user": user, "topic": message.topic, "message": text}
+        if self._framing.takes_status:  # a frame has no room for these
+            content |= {name: True for name, is_so in (("anonymous", is_anonymous), ("retain", is_retained)) if is_so}
+        return self._framing.wrap(content)
+
+    def drained(self) -> None:
+        self._settle()
+        super().drained()
 
     def _settle(self) -> None:
-        """A delivery is done once it is written."""
-        written, self._written = self._written, []
-        if written and self._connected:
+        """A delivery is done once the kernel has taken it."""
+        if self._written and self._connected and self._socket.hand_to_kernel():
+            written, self._written = self._written, []
             self._session.outbox.settle(written)
 
     def _end(

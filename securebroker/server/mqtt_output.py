@@ -22,8 +22,8 @@ _all_but_payload = attrgetter("topic", "retain", "properties", "lifetime")
 
 
 def origin_of(message: Envelope) -> str:
-    """Who a subscriber is told has sent it."""
-    return message.client_id if message.sender == ANONYMOUS else message.sender
+    """Who a subscriber is told has sent it. Anybody can choose a client id, so one must not pass for an identity."""
+    return f"{ANONYMOUS}:{message.client_id}" if message.sender == ANONYMOUS else message.sender
 
 
 class MqttOutput:

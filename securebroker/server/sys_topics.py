@@ -54,6 +54,8 @@ class SysTopics:
         for topic, payload in self._values().items():
             if matches(topic_filter, topic) and session.may_administer:
                 session.whisper(self._message(topic, payload), as_retained=True)
+                if payload != self._last.get(topic):  # or a change back would go unsaid
+                    self._last.pop(topic, None)
 
     async def run(self) -> None:
         while True:

@@ -101,7 +101,7 @@ class Vitals:
         protocols = Counter(outlet.protocol for session in sessions if (outlet := session.outbox.outlet))
         self._census = Census(
             protocols.total(),
-            sum(len(session.options) for session in sessions),
+            sum(not each.has_ended for session in sessions for each in session.options.values()),
             sum(session.queued for session in sessions) + sum(group.queued for group in groups),
             dict(protocols),
             {group.name: group.queued for group in groups if group.is_kept},

@@ -99,7 +99,7 @@ class WebSocket:
         gate = self.visitor.gate
         try:
             origin = normal_origin(origin)
-            is_own = origin == normal_origin(f"{urlsplit(origin).scheme}://{host}")
+            is_own = origin == normal_origin(f"{'https' if gate.context else 'http'}://{host}")
         except ValueError:
             return False
         # Anybody can point a name of theirs at this machine. Under TLS, it would not be in the certificate.

@@ -1,7 +1,6 @@
 """The store as one SQLite file, used by one thread so that the event loop never waits for the disk."""
 
 import asyncio
-import os
 import sqlite3
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from ..config.storage import STORE_FILE, sync_folder
 from ..errors import StoreError
 from ..message import Envelope
 from . import letters, tables
@@ -22,7 +22,6 @@ from .still import Still
 
 T = TypeVar("T")
 
-FILE_NAME = "broker.db"
 APPLICATION_ID = int.from_bytes(b"SBRK")
 
 _PRAGMAS = (
@@ -36,7 +35,7 @@ _PRAGMAS = (
 
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
-        self.path = folder.absolute() / FILE_NAME
+        self.path = folder.absolute() / STORE_FILE
         self._thread = ThreadPoolExecutor(1, "securebroker-store")
         self._db: sqlite3.Connection | None = None
         self._reserve = Reserve(self.path.parent)
@@ -132,7 +131,7 @@ class SqliteStore:
         folder = self.path.parent
         if not folder.is_dir():
             folder.mkdir(mode=0o700, parents=True)
-            _sync_folder(folder.parent)
+            sync_folder(folder.parent)
         # An existing file is not opened: closing it would release the lock of another broker in this process.
         with suppress(FileExistsError):
             self.path.touch(mode=0o600, exist_ok=False)
@@ -168,16 +167,6 @@ def _transaction(db: sqlite3.Connection, changes: Changes) -> None:
 
 def _is_disk_full(error: Exception) -> bool:
     return getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
-
-
-def _sync_folder(folder: Path) -> None:
-    """Makes a new entry of `folder` outlast a power cut. SQLite does the same for the entries it makes."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def _explain(error: Exception) -> str:

@@ -253,7 +253,8 @@ class Feeds:
 
     def _reconcile(self, subscription: Subscription) -> None:
         self.on_change(split_shared(subscription.feed.source.filter)[1])
-        for stream in dict.fromkeys([*subscription.cursors, *subscription.feed.streams * (not subscription.has_ended)]):
+        fed = [] if subscription.has_ended else subscription.feed.streams
+        for stream in dict.fromkeys([*subscription.cursors, *fed]):
             self._place(subscription, stream)
 
     def _place(self, subscription: Subscription, stream: Stream) -> None:

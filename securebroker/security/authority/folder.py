@@ -12,6 +12,7 @@ from typing import NamedTuple
 from cryptography import x509
 from cryptography.hazmat.primitives.serialization import Encoding, load_pem_private_key
 
+from ...config.storage import sync_folder
 from ...config.text import read_bytes, read_text
 from ...errors import ConfigError
 from ..pem import UNREADABLE, block_pattern, blocks, parse_certificate
@@ -112,8 +113,7 @@ class Folder:
             for file, draft in zip(files, drafts, strict=True):
                 draft.replace(file.path)
             with suppress(OSError):  # not every system can sync a folder
-                cleanup.callback(os.close, descriptor := os.open(self.path, os.O_RDONLY))
-                os.fsync(descriptor)
+                sync_folder(self.path)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
