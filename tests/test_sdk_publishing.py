@@ -208,3 +208,15 @@ def test_no_value_adds_a_level_or_a_wildcard_or_is_lost(first, second):
 def test_template_that_cannot_work_says_why(attempt, advice):
     with pytest.raises(ConfigError, match=advice):
         attempt()
+
+
+def test_observer_gets_messages_and_is_no_subscriber(broker, client, connect, admin_of):
+    seen, publisher = client(broker, observer=True).subscribe("#"), client(broker)
+    assert connect(broker).publish("t", b"1").code == 0x10
+    assert publisher.wait_for_subscribers("t", 0) == 0
+    with pytest.raises(Rejected, match="nobody subscribes"):
+        publisher.publish("t", "2", receipt="any")
+    client(broker).subscribe("#")
+    publisher.publish("t", "3")
+    assert [seen.get(PATIENCE_S).text for _ in range(3)] == ["1", "2", "3"]
+    assert publisher.wait_for_subscribers("t") == admin_of(broker).ask("status")["delivered"] == 1

@@ -7,13 +7,14 @@ from typing import Any, Literal, Self
 
 from ..errors import ConfigError, ConnectionFailed
 from ..mqtt import packets as mqtt
-from ..mqtt.extensions import ORIGINS, REJOIN
+from ..mqtt.extensions import OBSERVER, ORIGINS, REJOIN
 from ..mqtt.properties import Properties
 from . import arguments, exchanges
 from .arguments import Topic
 from .endpoint import File, make_endpoint
 from .exchanges import PublishResult
 from .inbox import RECEIVE_MAXIMUM
+from .mailbox import Mailbox
 from .message import Message, Will
 from .session import Session, Wish
 from .subscription import AsyncSubscription, Source
@@ -36,7 +37,8 @@ class AsyncClient:
     `session` names a durable session: the broker keeps its subscriptions and messages while the client is away,
     for `session_expiry` seconds or else as long as it allows. `fresh` first discards what it has kept so far.
 
-    With `origins`, each message has its `sender` and `time` from the broker.
+    With `origins`, each message has its `sender` and `time` from the broker. An `observer` gets messages and
+    does not count as their subscriber.
 
     `timeout` is how many seconds a request waits for its answer unless it says otherwise. None is for ever.
     """
@@ -57,6 +59,7 @@ class AsyncClient:
         fresh: bool = False,
         will: Will | None = None,
         origins: bool = False,
+        observer: bool = False,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
     ) -> None:
@@ -75,6 +78,7 @@ class AsyncClient:
         self._timeout = timeout
         self._session: Session | None = None
         expiry = None if session is None else session_expiry or mqtt.NEVER_EXPIRES
+        wishes = {(REJOIN, "false"): session, (ORIGINS, "true"): origins, (OBSERVER, "true"): observer}
         self._connect = mqtt.Connect(
             mqtt.V5,
             client_id=session or f"sb{secrets.token_hex(10)}",
@@ -87,7 +91,7 @@ class AsyncClient:
                 session_expiry=expiry,
                 receive_maximum=RECEIVE_MAXIMUM,
                 request_response_info=1,
-                user=((REJOIN, "false"),) * bool(session) + ((ORIGINS, "true"),) * bool(origins),
+                user=tuple(pair for pair, is_wanted in wishes.items() if is_wanted),
             ),
         )
 
@@ -237,8 +241,7 @@ class AsyncClient:
             filter, qos, retain_as_published=bool(retain_as_published), retain_handling=_RETAIN_HANDLING[retained]
         )
         session, wish = self._open_session(), Wish(wanted, arguments.to_extensions(filter, where, prefetch))
-        mailbox = await session.subscribe(wish, self._patience(timeout))
-        return AsyncSubscription(Source(mailbox, bool(auto_ack), session.partitions, self.publish, session.has_origins))
+        return self._reading(await session.subscribe(wish, self._patience(timeout)), bool(auto_ack))
 
     async def unsubscribe(self, filter: Topic, *, group: str | None = None, timeout: Patience = ...) -> None:
         """Ends a subscription, durable or not, and discards its unread messages.
@@ -269,6 +272,14 @@ class AsyncClient:
             found += [row["topic"] for row in page["topics"]]
             after = page["reached"]
         return found
+
+    def _leftovers(self) -> AsyncSubscription:
+        """What comes for no subscription of this run, such as the backlog of a deleted topic."""
+        return self._reading(self._open_session().open_leftovers(), auto_ack=False)
+
+    def _reading(self, mailbox: Mailbox, auto_ack: bool) -> AsyncSubscription:
+        session = self._open_session()
+        return AsyncSubscription(Source(mailbox, auto_ack, session.partitions, self.publish, session.has_origins))
 
     async def _ask(self, name: str, timeout: Patience = ..., /, **given: object) -> dict[str, Any]:
         return await exchanges.ask(self._open_session(), name, given, self._patience(timeout))

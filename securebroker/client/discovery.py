@@ -11,6 +11,7 @@ from ..config.settings import TlsFiles
 from ..config.text import read_bytes
 from ..errors import ConfigError
 from ..logs import quoted
+from .async_client import AsyncClient
 from .endpoint import Endpoint, make_endpoint
 from .sync_client import Client
 
@@ -30,6 +31,9 @@ class Route:
 
     def client(self, **options: Any) -> Client:
         return Client(**asdict(self), **options)
+
+    def async_client(self, **options: Any) -> AsyncClient:
+        return AsyncClient(**asdict(self), **options)
 
     def endpoint(self) -> Endpoint:
         return make_endpoint(self.url, self.ca, self.cert, self.key, self.pin, self.key_password)

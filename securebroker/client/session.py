@@ -117,6 +117,10 @@ class Session:
     def mailbox_of(self, topic_filter: str) -> Mailbox | None:
         return self._inbox.mailboxes.get(topic_filter)
 
+    def open_leftovers(self) -> Mailbox:
+        """A message for which no other mailbox is named goes by its topic."""
+        return self._inbox.open("#")
+
     async def subscribe(
         self, wish: Wish, timeout: float | None, tap: Callable[[Message], None] | None = None
     ) -> Mailbox:

@@ -129,6 +129,7 @@ class Client:
         fresh: bool = False,
         will: Will | None = None,
         origins: bool = False,
+        observer: bool = False,
         keep_alive: int = 60,
         timeout: float | None = 30.0,
     ) -> None:
@@ -146,6 +147,7 @@ class Client:
             fresh=fresh,
             will=will,
             origins=origins,
+            observer=observer,
             keep_alive=keep_alive,
             timeout=timeout,
         )

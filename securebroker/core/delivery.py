@@ -115,6 +115,8 @@ class Outlet(Protocol):
     protocol: str
     misfit: Drop
     """What it is called when a message cannot be sent on it."""
+    is_observer: bool
+    """It gets messages, and does not count as their subscriber."""
 
     @property
     def peer(self) -> str: ...

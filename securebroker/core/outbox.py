@@ -55,6 +55,7 @@ class Outbox:
     def __init__(self, owner: Client, services: Services, window: Window) -> None:
         self.outlet: Outlet | None = None
         self.identity = owner.identity
+        self.is_observer = False
         self.window = window
         self.backlog = Backlog(owner, services.streams, services.journal, services.quotas, self.pump)
         self.replays: dict[str, Replay] = {}
@@ -76,7 +77,7 @@ class Outbox:
 
     def attach(self, outlet: Outlet) -> None:
         """Starts to deliver once the open batch, and with it the answer to CONNECT, is out."""
-        self.outlet = outlet
+        self.outlet, self.is_observer = outlet, outlet.is_observer
         self.window.rewind()
         self._waiting = deque()
         self._hold()
@@ -157,7 +158,8 @@ class Outbox:
 
     def _send_burst(self, outlet: Outlet, burst: Burst, terms: Terms) -> None:
         too_large = outlet.send_burst(burst, terms)
-        self._meter.delivered += len(burst.messages) - too_large
+        if not self.is_observer and not burst.messages[0].topic.startswith("$"):  # those are the broker's own
+            self._meter.delivered += len(burst.messages) - too_large
         if too_large:
             self._ledger.drop(outlet.misfit, too_large)
 
@@ -300,7 +302,7 @@ class Outbox:
     def send(self, flights: list[Flight]) -> None:
         assert self.outlet is not None
         too_large = self.outlet.send_flights(flights)  # these count as delivered [MQTT-3.1.2-25]
-        self._meter.delivered += len(flights) - len(too_large)
+        self._meter.delivered += 0 if self.is_observer else len(flights) - len(too_large)
         for flight in self.window.settle([flight.packet_id for flight in too_large]):
             self._ledger.drop(self.outlet.misfit, not flight.share)
             self._note_refused(flight, _TOO_LARGE)

@@ -38,6 +38,8 @@ class Route(Struct):
     """The connected sessions that may read it, and that get QoS 0 messages at once."""
     narrowings: "dict[tuple[Feed, ...], Route] | None" = None
     """None unless some of the feeds have content filters."""
+    is_heard: bool = False
+    """Somebody other than an observer subscribes."""
 
     def leads_where(self, other: "Route") -> bool:
         """Under access rules, topics with the same feeds can have different audiences."""
@@ -54,12 +56,14 @@ class Route(Struct):
             for feed in self.feeds
             for subscription in feed.subscriptions
             if subscription.is_reading or subscription.outlasts_reader(self.policy.lane)
+            if not subscription.subscriber.is_observer
         )
 
     def to(self, feeds: list[Feed]) -> "Route":
         """The same topic, for these feeds alone."""
+        is_heard = any(not each.subscriber.is_observer for feed in feeds for each in feed.subscriptions)
         if self.policy.lane.buffers_qos0:
-            return structs.replace(self, feeds=feeds, qos0_feeds=feeds, audience=[], narrowings=None)
+            return structs.replace(self, feeds=feeds, qos0_feeds=feeds, audience=[], narrowings=None, is_heard=is_heard)
         interests: dict[Subscriber, list[Interest]] = {}
         for feed in feeds:
             for subscription in () if feed.is_shared else feed.readers:
@@ -70,7 +74,9 @@ class Route(Struct):
             if not self.readers or self.readers.admits(subscriber.identity)
         ]
         groups = [feed for feed in feeds if feed.is_shared and feed.readers]
-        return structs.replace(self, feeds=feeds, qos0_feeds=groups, audience=audience, narrowings=None)
+        return structs.replace(
+            self, feeds=feeds, qos0_feeds=groups, audience=audience, narrowings=None, is_heard=is_heard
+        )
 
     def for_content_of(self, message: Envelope) -> "Route":
         if self.narrowings is None:

@@ -3,6 +3,7 @@
 # User properties of CONNECT.
 REJOIN = "rejoin-groups"
 ORIGINS = "origins"
+OBSERVER = "observer"
 
 # User properties of SUBSCRIBE. The SUBACK repeats the names of those that the broker knows.
 WHERE = "where"

@@ -76,6 +76,7 @@ class BaseAdapter(ABC, Generic[R]):
 
     protocol: str
     misfit = Drop.TOO_LARGE
+    is_observer = False
     resends = True
     """Its client sends again what has not been acknowledged."""
     _session: Session

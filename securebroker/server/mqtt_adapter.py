@@ -13,7 +13,7 @@ from ..errors import Rejected
 from ..mqtt import packets as mqtt
 from ..mqtt.decode import Decoder
 from ..mqtt.encode import encode
-from ..mqtt.extensions import REJOIN
+from ..mqtt.extensions import OBSERVER, REJOIN
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..topics import SHARE
 from .adapter import BaseAdapter, House, Link
@@ -119,6 +119,7 @@ class MqttAdapter(BaseAdapter[mqtt.Packet]):
             return session, grant.keep_alive_s
 
         self.protocol = _PROTOCOLS[packet.version] + self._carrier
+        self.is_observer = (OBSERVER, "true") in packet.properties.user
         self._output = MqttOutput(packet, self._hub.clock)
         if self._let_in(packet, open_session):
             self._publishing = MqttPublishing(self._hub, self._session, self._output, self)

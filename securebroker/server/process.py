@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from ..constraints import time_limit_on_checks
 from ..logs import log
-from ..loops import new_event_loop
+from ..loops import new_event_loop, on_stop_signals
 from .service import Service
 
 SPARE_FILES = 64  # descriptors for the store, the listeners and the interpreter
@@ -24,11 +24,7 @@ def serve_until_signalled(load: Callable[[], Service]) -> None:
 
 async def _serve(service: Service) -> None:
     loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        if sys.platform == "win32":
-            signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop.set))
-        else:
-            loop.add_signal_handler(number, stop.set)
+    on_stop_signals(stop.set)
     if sys.platform != "win32":
         loop.add_signal_handler(signal.SIGHUP, hang_up.set)
     await service.run(stop, hang_up)

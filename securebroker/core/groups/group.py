@@ -38,6 +38,7 @@ class Group:
     """
 
     identity = ""
+    is_observer = False
 
     def __init__(
         self, key: int, saved: SavedGroup, durable: bool, services: Services, may_hoard: Callable[[], bool]

@@ -26,6 +26,7 @@ from .streams import Streams
 class Subscriber(Protocol):
     identity: str
     backlog: Backlog
+    is_observer: bool
 
     def offer(self, burst: Burst, interest: Interest) -> None:
         """Takes QoS 0 messages, which pass the streams by."""

@@ -1,10 +1,10 @@
 """Listing and purging the queues of sessions and groups, and counting a topic's subscribers."""
 
 from collections.abc import Iterator
-from heapq import merge
+from heapq import merge, nlargest
 from itertools import islice
 from operator import attrgetter
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
@@ -29,18 +29,20 @@ class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
     group: str | None = None
     session: str | None = None
     identity: str | None = None
+    kind: Literal["session", "group"] | None = None
 
     def takes(self, queue: Queue) -> bool:
         if isinstance(queue, Group):
             is_named = self.group in (None, queue.name, split_shared(queue.name)[0])
-            return is_named and self.session is None and self.identity is None
-        return (
-            self.group is None and self.session in (None, queue.client_id) and self.identity in (None, queue.identity)
-        )
+            return is_named and self.session is None and self.identity is None and self.kind != "session"
+        is_named = self.session in (None, queue.client_id) and self.identity in (None, queue.identity)
+        return is_named and self.group is None and self.kind != "group"
 
 
 class Page(Selection):
     after: Annotated[int, Meta(ge=0)] = 0
+    top: Annotated[int, Meta(ge=1, lt=PAGE_QUEUES)] | None = None
+    """In place of a page, this many with the longest backlogs."""
 
 
 class Question(Struct, forbid_unknown_fields=True):
@@ -64,7 +66,8 @@ class QueueOperations:
         return filter(selection.takes, merge(groups, sessions, key=attrgetter("id")))
 
     async def _list(self, page: Page, _: Session) -> dict[str, Any]:
-        queues = list(islice(self._select(page, page.after), PAGE_QUEUES))
+        found = self._select(page, page.after)
+        queues = nlargest(page.top, found, attrgetter("queued")) if page.top else list(islice(found, PAGE_QUEUES))
         times: dict[tuple[Stream, int], float | None] = {}
         rows = [_row(queue, await self._oldest(queue, times), self._hub.clock()) for queue in queues]
         return {"queues": rows, "reached": queues[-1].id if len(queues) == PAGE_QUEUES else None}

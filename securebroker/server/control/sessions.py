@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterator
+from heapq import nlargest
 from itertools import islice
 from typing import Annotated, Any
 
@@ -31,6 +32,8 @@ class Selection(Struct, forbid_unknown_fields=True, kw_only=True):
 
 class Page(Selection):
     after: Annotated[int, Meta(ge=0)] = 0
+    top: Annotated[int, Meta(ge=1, lt=PAGE_CLIENTS)] | None = None
+    """In place of a page, this many: those online first, and the newest first."""
 
 
 class SessionOperations:
@@ -48,7 +51,8 @@ class SessionOperations:
         return (each for each in self._hub.sessions if each.id > after and selection.takes(each, now))
 
     async def _list(self, page: Page, asker: Session) -> dict[str, Any]:
-        sessions, now = list(islice(self._select(page, page.after), PAGE_CLIENTS)), self._hub.clock()
+        found, now = self._select(page, page.after), self._hub.clock()
+        sessions = nlargest(page.top, found, _prominence) if page.top else list(islice(found, PAGE_CLIENTS))
         rows = [_row(session, now) | {"is_asker": session is asker} for session in sessions]
         return {"clients": rows, "reached": sessions[-1].id if len(sessions) == PAGE_CLIENTS else None}
 
@@ -86,6 +90,10 @@ class SessionOperations:
     async def _own_subscriptions(self, _: NoArguments, asker: Session) -> dict[str, Any]:
         options = asker.options.items()
         return {"subscriptions": [{"filter": name, "qos": each.qos} for name, each in options if not each.has_ended]}
+
+
+def _prominence(session: Session) -> tuple[bool, int]:
+    return session.outbox.outlet is not None, session.id
 
 
 def _row(session: Session, now: float) -> dict[str, Any]:
