@@ -14,6 +14,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+import console
 import delivery
 import harness
 import memory
@@ -38,7 +39,7 @@ CASES = {
     "lone": Case("QoS 1, one publisher, window 1", f"--count 10000 {DURABLE} --window 1"),
     "backlog": Case("Backlog of 1,000,000", "--count 1000000 --mode offline --pubs 10"),
 }
-AGAINST_ITSELF = {"rules": rules.measure, "delivery": delivery.measure}
+AGAINST_ITSELF = {"rules": rules.measure, "delivery": delivery.measure, "console": console.measure}
 
 
 def verdict(target, met):

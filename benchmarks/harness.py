@@ -40,11 +40,13 @@ class Running:
     def __init__(self, folder, port, process, start_s):
         self.folder, self.port, self.process, self.start_s = folder, port, process, start_s
 
+    def load_command(self, arguments):
+        tls = "--cafile certs/ca.pem --cert certs/client.pem --key certs/client.key"
+        return [self.folder / "mqttload", *f"--port {self.port} {tls} --timeout 300 {arguments}".split()]
+
     def load(self, arguments, *, keeps_order=True):
         """The load generator's report. Anything lost, repeated or out of order ends the benchmark."""
-        tls = "--cafile certs/ca.pem --cert certs/client.pem --key certs/client.key"
-        command = [self.folder / "mqttload", *f"--port {self.port} {tls} --timeout 300 {arguments}".split()]
-        done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        done = subprocess.run(self.load_command(arguments), cwd=self.folder, capture_output=True, text=True)
         report = {} if done.returncode else json.loads(done.stdout)
         faults = ["duplicated", "foreign"] + ["out_of_order"] * keeps_order  # a group keeps only each key's
         if not report or any(report.get(fault) for fault in faults):

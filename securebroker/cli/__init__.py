@@ -12,7 +12,7 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import admin, broker, certs, clients, constraints, letters, messages, queues, topics, trust
+from . import admin, broker, certs, clients, console, constraints, letters, messages, queues, topics, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
@@ -22,6 +22,7 @@ app.add_typer(letters.app)
 app.add_typer(queues.app)
 app.add_typer(clients.app)
 app.add_typer(topics.app)
+app.add_typer(console.app)
 app.add_typer(trust.app)
 app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")
@@ -43,6 +44,7 @@ def root(
       securebroker status                   see how it is doing
       securebroker dead-letters             list what was refused
       securebroker queues                   show backlogs, drops and groups
+      securebroker console                  see it all in a browser
 
     Exit codes: 0 done, 1 refused or failed, 2 bad usage or configuration.
     """

@@ -1,0 +1,203 @@
+"""Chat: each topic that a durable session subscribes to is a room.
+
+A message is acknowledged once a page has shown it, so what has not been seen outlasts this process.
+"""
+
+import asyncio
+import math
+from collections import deque
+from contextlib import suppress
+from itertools import count
+
+from msgspec import Struct
+
+from ..client import AsyncClient, AsyncSubscription, Message
+from ..client.arguments import check_topic
+from ..client.discovery import Route
+from ..client.inbox import BROKER_WINDOW_BYTES, RECEIVE_MAXIMUM
+from ..errors import ConfigError, ConnectionFailed, Displaced, Rejected, SecureBrokerError
+from ..topics import has_wildcards
+from .calls import Answer, Call, Named, Nothing, shown
+from .link import PATIENCE_S, RETRY_S
+
+MAX_ROOMS = 100  # another cannot be joined
+MAX_LINES = RECEIVE_MAXIMUM  # of a room; older ones are forgotten. It holds all that can be unacknowledged
+WAIT_S = 2.0  # how long a page's poll waits for news
+
+
+class Poll(Struct):
+    room: str | None = None
+    seen: int = 0
+    """The last line of that room that the page shows."""
+    version: int = -1
+
+
+class Room:
+    def __init__(self) -> None:
+        self.lines: deque[Answer] = deque(maxlen=MAX_LINES)
+        self.seen = 0
+        self.held: deque[tuple[Answer, Message]] = deque()
+        """What has not been acknowledged."""
+
+    def add(self, line: Answer, message: Message) -> None:
+        self.lines.append(line)
+        if message.qos:
+            self.held.append((line, message))
+
+    def renew(self, line: Answer, message: Message) -> bool:
+        """Whether it is a held line's message, which the broker has sent again after a break."""
+        packet = message._packet
+        for place, (earlier, held) in enumerate(self.held) if packet.dup else ():
+            if held._packet.packet_id == packet.packet_id and line.items() <= earlier.items():
+                self.held[place] = earlier, message
+                return True
+        return False
+
+    def acknowledge(self, last: float = math.inf) -> None:
+        while self.held and self.held[0][0]["id"] <= last:
+            self.held.popleft()[1].ack()
+
+
+class Chat:
+    def __init__(self, route: Route, session: str) -> None:
+        self._route, self._session = route, session
+        self._client: AsyncClient | None = None
+        self._rooms: dict[str, Room] = {}
+        self._subscribed: set[str] = set()
+        self._ids = count(1)
+        self._version = 0
+        self._news = asyncio.Event()
+        self._is_wanted = asyncio.Event()
+        self._has_tried = asyncio.Event()
+        self._is_displaced = False
+        self._problem = ""
+        self.calls = {
+            "chat/poll": Call(Poll, self._poll),
+            "chat/join": Call(Named, self._join),
+            "chat/leave": Call(Named, self._leave),
+            "chat/resume": Call(Nothing, self._resume),
+        }
+
+    async def run(self) -> None:
+        """There is no session until a page asks for the chat."""
+        while True:
+            await self._is_wanted.wait()
+            try:
+                async with self._route.async_client(session=self._session, origins=True, timeout=PATIENCE_S) as client:
+                    await self._attend(client)
+            except* SecureBrokerError as errors:
+                self._problem, self._is_displaced = str(errors.exceptions[0]), bool(errors.subgroup(Displaced))
+            self._client = None
+            self._is_wanted.clear()
+            self._has_tried.set()
+            self._announce()
+            await asyncio.sleep(0 if self._is_displaced else RETRY_S)
+
+    async def _attend(self, client: AsyncClient) -> None:
+        async with asyncio.TaskGroup() as self._tasks:
+            self._subscribed.clear()
+            for topic in await _topics_of(client):
+                with suppress(Rejected):  # its grant has been withdrawn
+                    await self._subscribe(client, topic)
+            self._tasks.create_task(self._read(client._leftovers()))
+            self._client, self._problem = client, ""
+            self._has_tried.set()
+            self._announce()
+
+    async def _subscribe(self, client: AsyncClient, topic: str) -> None:
+        messages = await client.subscribe(topic, auto_ack=False)
+        self._rooms.setdefault(topic, Room())
+        if topic not in self._subscribed:
+            self._subscribed.add(topic)
+            self._tasks.create_task(self._read(messages))
+
+    async def _read(self, messages: AsyncSubscription) -> None:
+        with suppress(Rejected):  # it could not be renewed, and the page shows it as left
+            async for message in messages:
+                self._note(message)
+
+    def _note(self, message: Message) -> None:
+        if message.topic not in self._rooms and len(self._rooms) >= 2 * MAX_ROOMS:
+            message.ack()  # only a wildcard that another program gave the session can bring so many
+            return
+        room = self._rooms.setdefault(message.topic, Room())
+        line = {"sender": message.sender, "time": message.time, "payload": shown(message.payload, len(message.payload))}
+        if not room.renew(line, message):
+            room.add(line | {"id": next(self._ids)}, message)
+            self._announce()
+
+    def _announce(self) -> None:
+        self._version += 1
+        self._news.set()
+
+    async def _poll(self, poll: Poll) -> Answer:
+        if not self._is_displaced:
+            self._is_wanted.set()
+        if room := self._rooms.get(poll.room or ""):
+            room.seen = max(room.seen, poll.seen)
+            room.acknowledge(poll.seen)
+        self._make_room(room)
+        if poll.version == self._version:
+            self._news.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), WAIT_S)
+        joined = None
+        with suppress(ConnectionFailed):
+            joined = await _topics_of(self._client) if self._client and self._client.connected else None
+        room = self._rooms.get(poll.room or "")
+        return {
+            "version": self._version,
+            "rooms": [_row(topic, each, joined) for topic, each in sorted(self._rooms.items())],
+            "lines": [line for line in room.lines if line["id"] > poll.seen] if room else [],
+            "is_ready": joined is not None,
+            "is_displaced": self._is_displaced,
+            "problem": self._problem,
+            "session": self._session,
+        }
+
+    def _make_room(self, shown_room: Room | None) -> None:
+        """The other rooms must not use up the window and so stall the one that is shown."""
+        others = [room for room in self._rooms.values() if room is not shown_room] if shown_room else []
+        sizes = [len(message.payload) for room in others for _, message in room.held]
+        if len(sizes) > 0.9 * RECEIVE_MAXIMUM or sum(sizes) > 0.9 * BROKER_WINDOW_BYTES:
+            max(others, key=lambda room: len(room.held)).acknowledge()
+
+    async def _connected(self) -> AsyncClient:
+        if not self._client and not self._problem:
+            self._is_wanted.set()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._has_tried.wait(), PATIENCE_S)
+        if not self._client or not self._client.connected:
+            raise ConnectionFailed(self._problem or "the chat is not connected")
+        return self._client
+
+    async def _join(self, named: Named) -> Answer:
+        check_topic(named.topic)
+        if named.topic not in self._rooms and len(self._rooms) >= MAX_ROOMS:
+            raise ConfigError(f"you can subscribe to {MAX_ROOMS} topics here; unsubscribe from one")
+        await self._subscribe(await self._connected(), named.topic)
+        self._announce()
+        return {}
+
+    async def _leave(self, named: Named) -> Answer:
+        await (await self._connected()).unsubscribe(named.topic)
+        self._subscribed.discard(named.topic)
+        self._rooms.pop(named.topic, Room()).acknowledge()
+        self._announce()
+        return {}
+
+    async def _resume(self, _: Nothing) -> Answer:
+        self._is_displaced, self._problem = False, ""
+        self._has_tried.clear()
+        self._is_wanted.set()
+        return {}
+
+
+async def _topics_of(client: AsyncClient) -> list[str]:
+    filters = [each["filter"] for each in (await client._ask("subscriptions/list"))["subscriptions"]]
+    return [each for each in filters if not has_wildcards(each) and not each.startswith("$")]
+
+
+def _row(topic: str, room: Room, joined: list[str] | None) -> Answer:
+    unread = sum(line["id"] > room.seen for line in room.lines)
+    return {"topic": topic, "unread": unread, "is_joined": joined is None or topic in joined}

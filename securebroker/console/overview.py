@@ -1,0 +1,48 @@
+"""The broker's figures, their recent rates, and its most notable queues and clients."""
+
+import asyncio
+import time
+from collections import deque
+from contextlib import suppress
+
+from ..errors import SecureBrokerError
+from .calls import Answer, Call, Nothing
+from .link import Link
+
+SAMPLE_S = 1.0
+SPAN_S = 120  # of the charts
+ROWS = 12  # of each table
+RATES = "accepted", "refused", "delivered"
+
+
+class Overview:
+    def __init__(self, link: Link) -> None:
+        self._link = link
+        self._samples: deque[Answer] = deque(maxlen=int(SPAN_S / SAMPLE_S) + 1)
+        self.calls = {"overview": Call(Nothing, self._figures), "overview/tables": Call(Nothing, self._tables)}
+
+    async def run(self) -> None:
+        """Samples with no page open too, so that one opens on a chart."""
+        before, before_at = None, 0.0
+        while True:
+            status = None
+            with suppress(SecureBrokerError):  # the page says so, and the chart has a gap
+                status = await self._link.ask("status") if self._link.is_admin else None
+            now = time.monotonic()
+            if status and before and all(status[name] >= before[name] for name in (*RATES, "uptime_s")):
+                rates = {name: (status[name] - before[name]) / (now - before_at) for name in RATES}
+                self._samples.append({"at": now, **rates})
+            before, before_at = status, now
+            await asyncio.sleep(SAMPLE_S)
+
+    async def _figures(self, _: Nothing) -> Answer:
+        status = await self._link.ask("status")
+        return {"status": status, "samples": list(self._samples), "now": time.monotonic(), "span_s": SPAN_S}
+
+    async def _tables(self, _: Nothing) -> Answer:
+        ask = self._link.ask
+        return {
+            "backlogs": (await ask("queues/list", kind="session", top=ROWS))["queues"],
+            "groups": (await ask("queues/list", kind="group", top=ROWS))["queues"],
+            "clients": (await ask("clients/list", top=ROWS))["clients"],
+        }

@@ -1,0 +1,62 @@
+// Builds and updates elements. A string only ever becomes a text node or an attribute, never markup.
+
+const HANDLERS = ["onclick", "oninput", "onkeydown", "onsubmit"];
+
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) {
+    if (HANDLERS.includes(name)) element[name] = value;
+    else if (name === "vars") for (const [key, each] of Object.entries(value)) element.style.setProperty(key, each);
+    else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
+  }
+  element.append(...present(children));
+  return element;
+}
+
+const present = (children) =>
+  children.flat(Infinity).filter((child) => child !== false && child != null && child !== "");
+
+/** h("p.note", {title: "..."}, "text", child). The attribute data-key tells `show` which element is which. */
+export function h(selector, attributes = {}, ...children) {
+  const [tag, ...classes] = selector.split(".");
+  const element = fill(document.createElement(tag), attributes, children);
+  if (classes.length) element.classList.add(...classes);
+  return element;
+}
+
+export const svg = (tag, attributes, ...children) =>
+  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+
+/** Gives `parent` these children, changing only what differs, so that focus, selections and clicks survive. */
+export function show(parent, ...children) {
+  const fresh = present(children).map((child) => (child instanceof Node ? child : new Text(child)));
+  const keyOf = (node, index) => `${node.nodeName} ${node.dataset?.key === undefined ? index : `=${node.dataset.key}`}`;
+  const old = new Map([...parent.childNodes].map((node, index) => [keyOf(node, index), node]));
+  const nodes = fresh.map((node, index) => {
+    const key = keyOf(node, index);
+    const kept = old.get(key);
+    old.delete(key);
+    return kept ? update(kept, node) : node;
+  });
+  for (const node of old.values()) node.remove();
+  let next = parent.firstChild;
+  for (const node of nodes) {
+    if (node === next) next = next.nextSibling;
+    else parent.insertBefore(node, next);
+  }
+}
+
+function update(old, fresh) {
+  if (old instanceof Text) {
+    if (old.data !== fresh.data) old.data = fresh.data;
+    return old;
+  }
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) {
+    if (old.getAttribute(name) === value) continue;
+    if (name === "style") old.style.cssText = value;
+    else old.setAttribute(name, value);
+  }
+  for (const name of HANDLERS) old[name] = fresh[name];
+  show(old, [...fresh.childNodes]);
+  return old;
+}

@@ -1,0 +1,164 @@
+// Overview: rates, figures, backlogs, groups and clients.
+
+import { poll } from "./api.js";
+import { h, show, svg } from "./dom.js";
+import { age, card, code, counted, empty, number, size, table, tag, theirs } from "./parts.js";
+
+const RATES = { accepted: "Accepted", refused: "Refused", delivered: "Delivered" };
+const GAP_S = 5; // samples further apart are not joined
+const HUES = 6;
+
+export function overview(signal) {
+  const [figures, tables] = [h("div.stack"), h("div.tables")];
+  let status;
+  poll(signal, { name: "overview", onAnswer: (answer) => show(figures, summary(answer, (status = answer.status))) });
+  poll(signal, { name: "overview/tables", everyMs: 2000, onAnswer: (answer) => show(tables, lists(answer, status)) });
+  return h("div.stack", {}, figures, tables);
+}
+
+function summary(answer, status) {
+  const drops = Object.entries(status.drops).map(([reason, count]) => `${number(count)} ${reason}`);
+  const tiles = [
+    ["Online", number(status.online), `of ${counted(status.sessions, "session")}`],
+    ["Backlog", number(status.backlog), "messages waiting"],
+    ["Dropped", number(status.dropped), drops.join(", ") || "since the start"],
+    ["Retained", number(status.retained), "messages"],
+    ["Store", size(status.store_bytes), status.store_is_full ? "full" : "on disk"],
+    ["Up for", age(status.uptime_s), `version ${status.version}`],
+  ];
+  return [
+    status.problem && h("p.warning", { role: "alert" }, `The broker cannot take messages: ${status.problem}`),
+    h(
+      "div.charts",
+      {},
+      Object.keys(RATES).map((name) => chart(name, answer)),
+    ),
+    h(
+      "dl.card.tiles",
+      {},
+      tiles.map(([name, value, note]) => h("div", {}, h("dt", {}, name), h("dd", {}, value), h("dd.muted", {}, note))),
+    ),
+  ];
+}
+
+/** The least of 1, 2, 5, 10, 20 and so on that is not below `value`. */
+function roundUp(value) {
+  const power = 10 ** Math.floor(Math.log10(value));
+  return power * [1, 2, 5, 10].find((step) => step * power >= value);
+}
+
+function chart(name, { samples, now, span_s: span, status }) {
+  const shown = samples.filter((sample) => now - sample.at <= span);
+  const end = now - shown.at(-1)?.at < GAP_S ? shown.at(-1) : null;
+  const top = roundUp(Math.max(1, ...shown.map((sample) => sample[name])));
+  const runs = [];
+  for (const [index, sample] of shown.entries()) {
+    if (!index || sample.at - shown[index - 1].at > GAP_S) runs.push([]);
+    runs.at(-1).push([100 - (100 * ((end?.at ?? now) - sample.at)) / span, 100 - (100 * sample[name]) / top]);
+  }
+  const rate = end ? number(end[name]) : "–";
+  const plot = svg(
+    "svg",
+    { viewBox: "0 0 100 100", preserveAspectRatio: "none", role: "img", "aria-label": `${rate} a second` },
+    svg("path", { class: "grid", d: "M0,0H100M0,50H100M0,100H100" }),
+    svg("path", { class: "area", d: runs.map((run) => `M${run[0][0]},100L${run.join("L")}V100Z`).join("") }),
+    svg("path", { class: "line", d: runs.map((run) => `M${run.join("L")}`).join("") }),
+  );
+  return h(
+    `section.card.chart.${name}`,
+    { "aria-label": RATES[name] },
+    h("div.row.apart", {}, h("h2", {}, RATES[name]), h("span.muted", {}, `${number(status[name])} in all`)),
+    h(
+      "div.row.apart",
+      {},
+      h("p.rate", {}, rate, h("span.muted", {}, " a second")),
+      h("small.muted", {}, `${number(top)}/s`),
+    ),
+    plot,
+    h("div.row.apart.muted", {}, h("small", {}, `${age(span)} ago`), h("small", {}, "now")),
+  );
+}
+
+const presence = (isOnline) => (isOnline ? tag("online", "good") : tag("absent"));
+const dropped = (queue) => Object.values(queue.drops).reduce((sum, count) => sum + count, 0);
+const rest = (shown, all, command) =>
+  all > shown && h("p.muted.foot", {}, `${shown} of ${number(all)}. `, code(command), " lists them all.");
+
+function lists({ backlogs, groups, clients }, status) {
+  const waiting = backlogs.filter((queue) => queue.backlog || dropped(queue));
+  const queueRow = (queue) => [
+    theirs(queue.name),
+    presence(queue.online),
+    number(queue.backlog),
+    age(queue.oldest_s),
+    number(dropped(queue)),
+  ];
+  const clientRow = (client) => [
+    [theirs(client.client_id), client.is_asker && [" ", tag("this console")]],
+    theirs(client.identity),
+    presence(client.online),
+    client.protocol,
+    client.peer,
+    age(client.since_s),
+    number(client.subscriptions),
+  ];
+  return [
+    card(
+      "Longest backlogs",
+      waiting.length
+        ? table(["Session", "State", "Waiting#", "Oldest#", "Dropped#"], waiting.map(queueRow))
+        : empty("Nothing is waiting", "Messages for an absent or slow subscriber show here."),
+    ),
+    card(
+      "Groups",
+      groups.length
+        ? groups.map(group)
+        : empty("No groups", "Subscribers to ", code("$share/NAME/FILTER"), " share its messages."),
+      rest(groups.length, status?.groups, "securebroker queues"),
+    ),
+    card(
+      "Clients",
+      table(["Client", "Identity", "State", "Protocol", "From", "For#", "Subscriptions#"], clients.map(clientRow)),
+      rest(clients.length, status?.sessions, "securebroker clients"),
+    ),
+  ];
+}
+
+function group(queue) {
+  const members = queue.members.slice(0, 2 * HUES);
+  const strip = svg(
+    "svg",
+    {
+      class: "partitions",
+      viewBox: `0 0 ${queue.partitions} 1`,
+      preserveAspectRatio: "none",
+      role: "img",
+      "aria-label": "Partitions by member",
+    },
+    members.map((member, index) =>
+      svg("path", { class: `hue${index % HUES}`, d: member.partitions.map((x) => `M${x},0h1v1h-1z`).join("") }),
+    ),
+  );
+  const row = (member, index) => [
+    [Boolean(queue.partitions) && h(`span.dot.hue${index % HUES}`), theirs(member.client_id)],
+    tag(member.state, member.online ? "good" : "plain"),
+    queue.partitions ? number(member.partitions.length) : "–",
+    number(member.unacknowledged),
+  ];
+  const kind = queue.partitions ? counted(queue.partitions, "partition") : "work queue";
+  return h(
+    "div.group",
+    { "data-key": queue.name },
+    h(
+      "div.row.apart",
+      {},
+      h("h3", {}, theirs(queue.name)),
+      h("span.muted", {}, `${kind} · ${number(queue.backlog)} waiting`),
+    ),
+    Boolean(queue.partitions) && strip,
+    members.length
+      ? table(["Member", "State", "Partitions#", "In hand#"], members.map(row))
+      : h("p.muted", {}, "No members."),
+    rest(members.length, queue.member_count, "securebroker queues"),
+  );
+}

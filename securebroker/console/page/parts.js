@@ -1,0 +1,121 @@
+// What several views show alike.
+
+import { Failure } from "./api.js";
+import { h, show } from "./dom.js";
+
+const WHOLE = new Intl.NumberFormat(undefined, { maximumFractionDigits: 0 });
+const CLOCK = new Intl.DateTimeFormat(undefined, { timeStyle: "medium" });
+const DAY_AND_CLOCK = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "medium" });
+const UNSEEN = /[\p{Cc}\u202a-\u202e\u2066-\u2069]/gu;
+
+export const number = (value) => WHOLE.format(value);
+export const counted = (count, noun) => `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
+
+export function size(bytes) {
+  const power = Math.min(3, Math.floor(Math.log2(bytes || 1) / 10));
+  return power ? `${(bytes / 1024 ** power).toFixed(1)} ${["KiB", "MiB", "GiB"][power - 1]}` : `${bytes} B`;
+}
+
+export function age(seconds) {
+  const [unit, length] = [
+    ["d", 86400],
+    ["h", 3600],
+    ["min", 60],
+  ].find((each) => seconds >= 2 * each[1]) ?? ["s", 1];
+  return seconds == null ? "–" : `${Math.floor(seconds / length)} ${unit}`;
+}
+
+/** `moment` is seconds since the epoch, or an ISO time. */
+export function time(moment) {
+  const date = new Date(typeof moment === "number" ? moment * 1000 : moment);
+  const format = date.toDateString() === new Date().toDateString() ? CLOCK : DAY_AND_CLOCK;
+  return h("time", { datetime: date.toISOString() }, format.format(date));
+}
+
+/** Somebody else's text, with the characters that could hide or reorder it spelt out. */
+export const theirs = (text, kept = "") =>
+  h(
+    "bdi",
+    {},
+    text.replace(UNSEEN, (c) => (kept.includes(c) ? c : `\\u${c.charCodeAt(0).toString(16).padStart(4, 0)}`)),
+  );
+
+export const tag = (text, tone = "plain") => h(`span.tag.${tone}`, {}, text);
+
+export const payload = (shown) => [
+  shown.form !== "text" && [tag(shown.form), " "],
+  shown.size ? theirs(shown.text, "\n\r\t") : h("i.muted", {}, "empty"),
+  shown.is_cut && h("span.muted", {}, `… (${size(shown.size)} in all)`),
+];
+
+export const empty = (title, ...advice) => h("div.empty", {}, h("strong", {}, title), h("p", {}, advice));
+export const code = (text) => h("code", {}, text);
+export const button = (label, onclick, attributes) => h("button", { type: "button", onclick, ...attributes }, label);
+export const field = (label, input) => h("label.field", {}, h("span", {}, label), input);
+export const input = (attributes) =>
+  h("input", { autocomplete: "off", autocapitalize: "off", spellcheck: "false", ...attributes });
+
+export const card = (title, ...content) => h("section.card", { "aria-label": title }, h("h2", {}, title), content);
+
+/** A heading that ends in "#" is over numbers. */
+export function table(headings, rows) {
+  const side = (column) => (headings[column].endsWith("#") ? ".number" : "");
+  const head = headings.map((text, column) => h(`th${side(column)}`, { scope: "col" }, text.replace("#", "")));
+  const body = rows.map((cells) =>
+    h(
+      "tr",
+      {},
+      cells.map((cell, column) => h(`td${side(column)}`, {}, cell)),
+    ),
+  );
+  return h("div.scrolls", { tabindex: 0 }, h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, body)));
+}
+
+/** A line that says what came of an action. `attempt` runs one at a time, and shows what it returns or why it failed. */
+export function outcome() {
+  const line = h("p.outcome", { role: "status" });
+  let isBusy = false;
+  line.say = (text, isBad = false) => {
+    line.classList.toggle("bad", isBad);
+    show(line, text && theirs(text));
+  };
+  line.attempt = async (action) => {
+    if (isBusy) return;
+    isBusy = true;
+    line.say("");
+    try {
+      const said = await action();
+      if (said) line.say(said);
+    } catch (failure) {
+      if (!(failure instanceof Failure)) throw failure;
+      line.say(`${failure.status === 409 ? "Refused" : "Failed"}: ${failure.message}`, true);
+    } finally {
+      isBusy = false;
+    }
+  };
+  return line;
+}
+
+export const form = (selector, onSubmit, ...content) =>
+  h(`form${selector}`, { onsubmit: (event) => (event.preventDefault(), onSubmit()) }, content);
+
+/** Resolves to whether the user chose `verb`. */
+export function confirmed(question, consequence, verb) {
+  return new Promise((resolve) => {
+    const choices = [
+      button("Cancel", () => dialog.close()),
+      button(verb, () => dialog.close("yes"), { class: "danger" }),
+    ];
+    const title = h("h2", { id: "question" }, theirs(question));
+    const dialog = h(
+      "dialog",
+      { "aria-labelledby": "question" },
+      title,
+      h("p", {}, consequence),
+      h("div.row.end", {}, choices),
+    );
+    dialog.onclose = () => (dialog.remove(), resolve(dialog.returnValue === "yes"));
+    document.body.append(dialog);
+    dialog.showModal();
+  });
+}
