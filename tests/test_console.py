@@ -115,7 +115,6 @@ def test_two_people_chat_and_one_returns_to_what_was_said(start, certs, cli, con
     press(bob, "chat/lobby")
     press(bob, "Subscribe")
     expect(bob.get_by_role("button", name="Unsubscribe")).to_be_visible()
-    expect(bob.get_by_role("button", name="Delete")).to_have_count(0)
     say(ada, "hello")
     expect_talk(bob, ("ada", "hello"))
     say(bob, "x" * 21)
@@ -123,6 +122,7 @@ def test_two_people_chat_and_one_returns_to_what_was_said(start, certs, cli, con
     expect(bob.get_by_label("Message", exact=True)).to_have_value("x" * 21)
     say(bob, "bye")
     expect_talk(ada, ("ada", "hello"), ("bob", "bye"))
+    expect(bob.get_by_role("button", name="Delete")).to_have_count(0)
     assert bob_s.post("overview", "{}").status == bob_s.post("letters", "{}").status == 409
     bob_s.stop()
     expect(bob.get_by_role("alert")).to_contain_text("The console has stopped")
@@ -145,7 +145,8 @@ def test_refusal_is_explained_and_replayed_once_the_rule_is_mended(reloadable, c
     expect(page.get_by_text("No topics yet")).to_be_visible()
     page.get_by_role("textbox", name="Topic").fill("sensors/7")
     for value, outcome in (("20", "Accepted"), ("300", "max=125, got 300"), ("999", "got 999")):
-        page.get_by_label("Payload").fill(value)
+        page.get_by_label("Payload").clear()
+        page.keyboard.type(value)
         press(page, "Publish")
         expect(page.get_by_role("status")).to_contain_text(outcome)
     letter = go(page, "Dead letters").get_by_role("article").filter(has_text="got 300")
@@ -229,7 +230,7 @@ def test_page_says_when_the_broker_is_away_and_goes_on_afterwards(launch, consol
     broker = launch("TCPListener", "-p", port := free_port())
     page = visit(console(broker))
     broker.kill()
-    expect(page.get_by_role("alert")).to_contain_text("out of reach")
+    expect(page.get_by_role("alert")).to_contain_text("Disconnected, and trying again")
     client(launch("TCPListener", "-p", port)).publish_many([("t", 1)] * 7)
     expect(page.get_by_role("region", name="Accepted")).to_contain_text("7 in all")
     expect(page.get_by_role("region", name="Delivered")).to_contain_text("0 in all")
@@ -255,8 +256,13 @@ def test_chat_keeps_what_no_page_has_shown_and_does_not_repeat_it(launch, consol
     lines(3)
     broker.process.terminate()
     broker.process.wait()
+    state = wait_until(lambda: not (state := served.call("chat/poll", room="t"))["is_ready"] and state)
+    served.call("chat/poll", room="t", seen=state["lines"][0]["id"], run=state["run"])  # read during the outage
     client(broker := launch("TCPListener", "-p", port)).publish("t", 3)
-    served.call("chat/poll", room="t", seen=lines(4)[-1]["id"])
+    last = lines(4)[-1]["id"]
+    assert len(served.call("chat/poll", room="t", seen=last, run="an earlier console's")["lines"]) == 4
+    assert queue_of(broker, "console")["backlog"] in (3, 4)
+    served.call("chat/poll", room="t", seen=last, run=served.call("chat/poll")["run"])
     wait_until(lambda: queue_of(broker, "console")["backlog"] == 0)
 
 
@@ -266,6 +272,27 @@ def test_unread_room_does_not_stall_the_one_that_is_shown(broker, console, clien
         served.call("chat/join", topic=topic)
     client(broker).publish_many([("busy", "x")] * 2500 + [("quiet", "hello")])
     assert wait_until(lambda: served.call("chat/poll", room="quiet")["lines"])[0]["payload"]["text"] == "hello"
+
+
+def test_large_messages_cost_only_their_own_room_its_place(broker, console, client, queue_of):
+    served = console(broker)
+    for topic in ("big", "small", "shown"):
+        served.call("chat/join", topic=topic)
+    client(broker).publish_many([("small", "x")] * 20 + [("big", "x" * 250_000)] * 16)
+    wait_until(lambda: served.call("chat/poll", room="shown") and queue_of(broker, "console")["backlog"] < 36)
+    assert queue_of(broker, "console")["backlog"] >= 20
+
+
+def test_overview_has_the_longest_backlogs_and_those_online_first(start, console, leave, client):
+    broker = start(rules("jobs", groups="g"))
+    served = console(broker)
+    for n in range(15):
+        leave(broker, f"s{n}", f"t{n}")
+    client(broker).publish_many((f"t{n}", "x") for n in range(15) for _ in range(n))
+    tables = served.call("overview/tables")
+    assert [queue["name"] for queue in tables["backlogs"]] == [f"s{n}" for n in range(14, 2, -1)]
+    assert [queue["name"] for queue in tables["groups"]] == ["$share/g/jobs"]
+    assert [each["online"] for each in tables["clients"]] == [True] * 2 + [False] * 10
 
 
 def test_second_console_takes_the_chat_over_until_the_first_resumes(broker, console):

@@ -84,6 +84,7 @@ def test_grants_decide_who_manages_and_who_sees(start, client):
 def test_description_has_the_rules_that_apply(start, admin_of):
     admin = admin_of(start(rules("a/#", max=5, mode="warn", ttl="1m")))
     assert admin.ask("topics/describe", topic="a/b") == {
+        "retained": False,
         "ok": True,
         "declared": False,
         "may": {"publish": True, "subscribe": True, "manage": True},

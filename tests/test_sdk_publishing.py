@@ -220,3 +220,12 @@ def test_observer_gets_messages_and_is_no_subscriber(broker, client, connect, ad
     publisher.publish("t", "3")
     assert [seen.get(PATIENCE_S).text for _ in range(3)] == ["1", "2", "3"]
     assert publisher.wait_for_subscribers("t") == admin_of(broker).ask("status")["delivered"] == 1
+
+
+@pytest.mark.parametrize("buffers", ["true", "false"])
+def test_observer_fills_no_queue_and_keeps_to_its_content_filter(start, client, buffers):
+    broker = start(rules(overflow="reject", max_queued=5, buffer_qos0=buffers))
+    seen = client(broker, observer=True).subscribe("#", where="@ >= `498`")
+    for qos in (0, 1):
+        assert all(client(broker).publish_many([("t", n) for n in range(500)], qos=qos))
+        assert [seen.get(PATIENCE_S).text for _ in range(2)] == ["498", "499"]

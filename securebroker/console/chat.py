@@ -5,6 +5,7 @@ A message is acknowledged once a page has shown it, so what has not been seen ou
 
 import asyncio
 import math
+import secrets
 from collections import deque
 from contextlib import suppress
 from itertools import count
@@ -18,10 +19,11 @@ from ..client.inbox import BROKER_WINDOW_BYTES, RECEIVE_MAXIMUM
 from ..errors import ConfigError, ConnectionFailed, Displaced, Rejected, SecureBrokerError
 from ..topics import has_wildcards
 from .calls import Answer, Call, Named, Nothing, shown
-from .link import PATIENCE_S, RETRY_S
+from .link import PATIENCE_S, RETRY_S, Publish
 
 MAX_ROOMS = 100  # another cannot be joined
 MAX_LINES = RECEIVE_MAXIMUM  # of a room; older ones are forgotten. It holds all that can be unacknowledged
+LINE_BYTES = 16 * 1024  # of a message; the page says that the rest is cut
 WAIT_S = 2.0  # how long a page's poll waits for news
 
 
@@ -30,16 +32,21 @@ class Poll(Struct):
     seen: int = 0
     """The last line of that room that the page shows."""
     version: int = -1
+    run: str = ""
+    """Of the console that gave out those numbers, as a page can outlast it."""
 
 
 class Room:
     def __init__(self) -> None:
         self.lines: deque[Answer] = deque(maxlen=MAX_LINES)
         self.seen = 0
+        self.missed = 0
+        """Lines that were forgotten unseen."""
         self.held: deque[tuple[Answer, Message]] = deque()
         """What has not been acknowledged."""
 
     def add(self, line: Answer, message: Message) -> None:
+        self.missed += len(self.lines) == MAX_LINES and self.lines[0]["id"] > self.seen
         self.lines.append(line)
         if message.qos:
             self.held.append((line, message))
@@ -64,6 +71,7 @@ class Chat:
         self._client: AsyncClient | None = None
         self._rooms: dict[str, Room] = {}
         self._subscribed: set[str] = set()
+        self._run = secrets.token_hex(8)
         self._ids = count(1)
         self._version = 0
         self._news = asyncio.Event()
@@ -75,6 +83,7 @@ class Chat:
             "chat/poll": Call(Poll, self._poll),
             "chat/join": Call(Named, self._join),
             "chat/leave": Call(Named, self._leave),
+            "chat/say": Call(Publish, self._say),
             "chat/resume": Call(Nothing, self._resume),
         }
 
@@ -112,16 +121,22 @@ class Chat:
             self._tasks.create_task(self._read(messages))
 
     async def _read(self, messages: AsyncSubscription) -> None:
-        with suppress(Rejected):  # it could not be renewed, and the page shows it as left
+        try:
             async for message in messages:
                 self._note(message)
+        except Rejected:  # it could not be renewed, and the page shows it as ended
+            self._subscribed.discard(messages.filter)
 
     def _note(self, message: Message) -> None:
         if message.topic not in self._rooms and len(self._rooms) >= 2 * MAX_ROOMS:
             message.ack()  # only a wildcard that another program gave the session can bring so many
             return
         room = self._rooms.setdefault(message.topic, Room())
-        line = {"sender": message.sender, "time": message.time, "payload": shown(message.payload, len(message.payload))}
+        line = {
+            "sender": message.sender,
+            "time": message.time,
+            "payload": shown(message.payload, len(message.payload), LINE_BYTES),
+        }
         if not room.renew(line, message):
             room.add(line | {"id": next(self._ids)}, message)
             self._announce()
@@ -133,10 +148,13 @@ class Chat:
     async def _poll(self, poll: Poll) -> Answer:
         if not self._is_displaced:
             self._is_wanted.set()
+        if poll.run != self._run:
+            poll = Poll(poll.room)
         if room := self._rooms.get(poll.room or ""):
             room.seen = max(room.seen, poll.seen)
-            room.acknowledge(poll.seen)
-        self._make_room(room)
+        if room and self._client and self._client.connected:  # or the broker would not hear, and would send them again
+            room.acknowledge(room.seen)
+            self._make_room(room)
         if poll.version == self._version:
             self._news.clear()
             with suppress(TimeoutError):
@@ -146,7 +164,9 @@ class Chat:
             joined = await _topics_of(self._client) if self._client and self._client.connected else None
         room = self._rooms.get(poll.room or "")
         return {
+            "run": self._run,
             "version": self._version,
+            "missed": room.missed if room else 0,
             "rooms": [_row(topic, each, joined) for topic, each in sorted(self._rooms.items())],
             "lines": [line for line in room.lines if line["id"] > poll.seen] if room else [],
             "is_ready": joined is not None,
@@ -155,12 +175,15 @@ class Chat:
             "session": self._session,
         }
 
-    def _make_room(self, shown_room: Room | None) -> None:
+    def _make_room(self, shown_room: Room) -> None:
         """The other rooms must not use up the window and so stall the one that is shown."""
-        others = [room for room in self._rooms.values() if room is not shown_room] if shown_room else []
-        sizes = [len(message.payload) for room in others for _, message in room.held]
-        if len(sizes) > 0.9 * RECEIVE_MAXIMUM or sum(sizes) > 0.9 * BROKER_WINDOW_BYTES:
-            max(others, key=lambda room: len(room.held)).acknowledge()
+        held = {room: [len(message.payload) for _, message in room.held] for room in self._rooms.values()}
+        del held[shown_room]
+        for measure, window in ((len, RECEIVE_MAXIMUM), (sum, BROKER_WINDOW_BYTES)):
+            loads = {room: measure(sizes) for room, sizes in held.items()}
+            if sum(loads.values()) > 0.9 * window:
+                max(loads, key=loads.__getitem__).acknowledge()
+                return
 
     async def _connected(self) -> AsyncClient:
         if not self._client and not self._problem:
@@ -172,7 +195,7 @@ class Chat:
         return self._client
 
     async def _join(self, named: Named) -> Answer:
-        check_topic(named.topic)
+        _check_room(named.topic)
         if named.topic not in self._rooms and len(self._rooms) >= MAX_ROOMS:
             raise ConfigError(f"you can subscribe to {MAX_ROOMS} topics here; unsubscribe from one")
         await self._subscribe(await self._connected(), named.topic)
@@ -186,11 +209,23 @@ class Chat:
         self._announce()
         return {}
 
+    async def _say(self, said: Publish) -> Answer:
+        """In the session, whose name is all that tells anonymous people apart."""
+        _check_room(said.topic)
+        await (await self._connected()).publish(said.topic, said.text)
+        return {}
+
     async def _resume(self, _: Nothing) -> Answer:
         self._is_displaced, self._problem = False, ""
         self._has_tried.clear()
         self._is_wanted.set()
         return {}
+
+
+def _check_room(topic: str) -> None:
+    check_topic(topic)
+    if topic.startswith("$"):
+        raise ConfigError("topics that start with $ are the broker's")
 
 
 async def _topics_of(client: AsyncClient) -> list[str]:

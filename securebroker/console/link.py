@@ -38,14 +38,12 @@ class Link:
         except BaseException:
             await self._client.close()
             raise
-        self._keeper = asyncio.create_task(self._keep_connected())
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
         await self._client.close()
 
-    async def _keep_connected(self) -> None:
+    async def run(self) -> None:
         """Nothing here outlasts a connection, so starting afresh is safe, and it tells what the matter is."""
         while True:
             await asyncio.sleep(RETRY_S)

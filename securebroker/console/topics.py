@@ -98,7 +98,10 @@ class Topics:
         return {"rows": rows, "filter": self._filter, "problem": self._problem, **facts}
 
     async def _describe(self, named: Named) -> Answer:
-        return await self._link.ask("topics/describe", topic=named.topic) | {"last": self._tree.last(named.topic)}
+        answer = await self._link.ask("topics/describe", topic=named.topic)
+        if not answer["may"]["subscribe"] and self._tree.last(named.topic):  # the grant has been withdrawn
+            self._tree.remove(named.topic)
+        return answer | {"last": self._tree.last(named.topic)}
 
     async def _list(self, search: Search) -> Answer:
         await self._refresh_declared()

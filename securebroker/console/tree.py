@@ -6,6 +6,7 @@ from heapq import nsmallest
 from itertools import islice
 from typing import NamedTuple
 
+from ..topics import covers, filter_problem, has_wildcards
 from .calls import SHOWN_BYTES, Answer, shown
 
 MAX_BYTES = 64 * 2**20  # beyond this, new topics are left out, and values are cut to their previews
@@ -20,7 +21,6 @@ class Value(NamedTuple):
     size: int
     time: float
     sender: str
-    is_retained: bool
 
 
 class Node:
@@ -50,7 +50,7 @@ class Tree:
         if not (node := self._topics.get(topic) or self.add(topic)):
             return
         start = payload[: SHOWN_BYTES if self._bytes < MAX_BYTES else PREVIEW_BYTES]
-        old, node.value = node.value, Value(start, len(payload), time, sender, is_retained)
+        old, node.value = node.value, Value(start, len(payload), time, sender)
         self._bytes += len(start) + len(sender) - (len(old.start) + len(old.sender) if old else 0)
         node.count += old != node.value or not is_retained  # a retained one comes again with each subscription
 
@@ -75,6 +75,7 @@ class Tree:
         if not (gone := self._topics.pop(topic, None)):
             return
         self._bytes -= 2 * len(topic) + (len(gone.value.start) + len(gone.value.sender) if gone.value else 0)
+        self.is_full = False
         gone.is_topic, gone.value, gone.count = False, None, 0
         path, levels = [self._root], topic.split("/")
         for level in levels:
@@ -88,12 +89,17 @@ class Tree:
     def last(self, topic: str) -> Answer | None:
         if not (node := self._topics.get(topic)) or not (value := node.value):
             return None
-        facts = {"time": value.time, "sender": value.sender, "retained": value.is_retained, "count": node.count}
+        facts = {"time": value.time, "sender": value.sender, "count": node.count}
         return facts | {"payload": shown(value.start, value.size)}
 
     def search(self, part: str) -> list[Answer]:
-        part = part.casefold()
-        found = nsmallest(CHILDREN + 1, (topic for topic in self._topics if part in topic.casefold()))
+        """By a filter, or by any part of the name."""
+        folded, is_filter = part.casefold(), has_wildcards(part) and not filter_problem(part)
+
+        def is_wanted(topic: str) -> bool:
+            return covers(part, topic) if is_filter else folded in topic.casefold()
+
+        found = nsmallest(CHILDREN + 1, filter(is_wanted, self._topics), _numbers_in_order)
         rows = [_row(topic, topic, 0, self._topics[topic]) | {"topics": 0} for topic in found[:CHILDREN]]
         return rows + [{"path": "", "depth": 0, "more": None}] * (len(found) > CHILDREN)
 
@@ -103,7 +109,7 @@ class Tree:
 
     def _walk(self, opened: Collection[str], longer: Counter[str]) -> Iterator[Answer]:
         def level(node: Node, prefix: str, depth: int) -> list[tuple[Answer, Node | None]]:
-            names = nsmallest(CHILDREN * (1 + longer[prefix]), node.children)
+            names = nsmallest(CHILDREN * (1 + longer[prefix]), node.children, _numbers_in_order)
             more = {"path": prefix, "depth": depth, "more": len(node.children) - len(names)}
             rows = [(_row(prefix + name, name, depth, node.children[name]), node.children[name]) for name in names]
             return [*[(more, None)] * bool(more["more"]), *reversed(rows)]
@@ -114,6 +120,10 @@ class Tree:
             yield row
             if node and row["path"] in opened:
                 waiting += level(node, f"{row['path']}/", row["depth"] + 1)
+
+
+def _numbers_in_order(name: str) -> tuple[str, int, str]:
+    return name.rstrip("0123456789"), len(name), name
 
 
 def _row(path: str, name: str, depth: int, node: Node) -> Answer:

@@ -49,8 +49,8 @@ def serve(route: Route, port: int, session: str, watch: str, announce: Callable[
                 who = quoted(link.identity) + ", an administrator" * link.is_admin
                 announce(f"http://127.0.0.1:{listener.getsockname()[1]}/#token={guard.token}", who)
                 async with asyncio.TaskGroup() as tasks:
-                    for view in views:
-                        tasks.create_task(view.run())
+                    for each in (link, *views):
+                        tasks.create_task(each.run())
             finally:
                 await runner.cleanup()
 

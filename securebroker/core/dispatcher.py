@@ -120,7 +120,7 @@ class Dispatcher:
             route = resolve(messages[0].topic)
             if _needs_nothing_more(route, messages):
                 self._dispatch(messages, route)
-                return [ACCEPTED if route.is_heard else UNHEARD] * len(messages)
+                return [ACCEPTED if route.feeds else UNHEARD] * len(messages)
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
@@ -150,7 +150,7 @@ class Dispatcher:
             if violation:
                 self._let_through(violation, message)
             run.append(message)
-            verdicts.append(ACCEPTED if route.is_heard else UNHEARD)
+            verdicts.append(ACCEPTED if route.feeds else UNHEARD)
         self._dispatch(run, run_route)
         return verdicts
 
@@ -190,9 +190,9 @@ class Dispatcher:
         self._meter.accepted += len(run)
         if feeds := route.feeds if run[0].qos else route.qos0_feeds:
             self._feeds.append(feeds, route.policy.lane, run)
-        if not run[0].qos:
+        if audience := route.observers if run[0].qos else route.audience + route.observers:
             burst = Burst(run, {})
-            for subscriber, interest in route.audience:
+            for subscriber, interest in audience:
                 subscriber.offer(burst, interest)
 
     def _weigh(self, violation: Violation, message: Envelope) -> tuple[Verdict | None, Violation | None]:

@@ -83,7 +83,7 @@ class Outbox:
         self._hold()
 
     def detach(self) -> None:
-        self.outlet = None
+        self.outlet, self.is_observer = None, False
         self._waiting, self._waiting_bytes = None, 0
         self.backlog.sleep()
         self.window.settle([key for key, flight in self.window.flights.items() if flight.share])

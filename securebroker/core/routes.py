@@ -38,8 +38,9 @@ class Route(Struct):
     """The connected sessions that may read it, and that get QoS 0 messages at once."""
     narrowings: "dict[tuple[Feed, ...], Route] | None" = None
     """None unless some of the feeds have content filters."""
-    is_heard: bool = False
-    """Somebody other than an observer subscribes."""
+    observed: list[Feed] = field(default_factory=list)
+    observers: list[tuple[Subscriber, Interest]] = field(default_factory=list)
+    """They get every message at once, whatever its QoS, and have no say in its fate."""
 
     def leads_where(self, other: "Route") -> bool:
         """Under access rules, topics with the same feeds can have different audiences."""
@@ -47,6 +48,7 @@ class Route(Struct):
             self.feeds == other.feeds
             and (self.policy is other.policy or self.policy.lane == other.policy.lane)
             and (not self.readers or self.audience == other.audience)
+            and self.observers == other.observers
         )
 
     def subscriptions(self) -> Iterator[Subscription]:
@@ -56,33 +58,39 @@ class Route(Struct):
             for feed in self.feeds
             for subscription in feed.subscriptions
             if subscription.is_reading or subscription.outlasts_reader(self.policy.lane)
-            if not subscription.subscriber.is_observer
         )
 
     def to(self, feeds: list[Feed]) -> "Route":
         """The same topic, for these feeds alone."""
-        is_heard = any(not each.subscriber.is_observer for feed in feeds for each in feed.subscriptions)
-        if self.policy.lane.buffers_qos0:
-            return structs.replace(self, feeds=feeds, qos0_feeds=feeds, audience=[], narrowings=None, is_heard=is_heard)
+        observed = [feed for feed in feeds if feed.source.is_observed]
+        feeds = [feed for feed in feeds if not feed.source.is_observed]
+        buffers = self.policy.lane.buffers_qos0
+        return structs.replace(
+            self,
+            feeds=feeds,
+            qos0_feeds=feeds if buffers else [feed for feed in feeds if feed.is_shared and feed.readers],
+            audience=[] if buffers else self._audience_of(feeds),
+            observed=observed,
+            observers=self._audience_of(observed),
+            narrowings=None,
+        )
+
+    def _audience_of(self, feeds: list[Feed]) -> list[tuple[Subscriber, Interest]]:
         interests: dict[Subscriber, list[Interest]] = {}
         for feed in feeds:
             for subscription in () if feed.is_shared else feed.readers:
                 interests.setdefault(subscription.subscriber, []).append(subscription.interest)
-        audience = [
+        return [
             (subscriber, Interest.merge(overlapping))
             for subscriber, overlapping in interests.items()
             if not self.readers or self.readers.admits(subscriber.identity)
         ]
-        groups = [feed for feed in feeds if feed.is_shared and feed.readers]
-        return structs.replace(
-            self, feeds=feeds, qos0_feeds=groups, audience=audience, narrowings=None, is_heard=is_heard
-        )
 
     def for_content_of(self, message: Envelope) -> "Route":
         if self.narrowings is None:
             return self
         document = document_of(message.payload)
-        feeds = tuple(feed for feed in self.feeds if not feed.selector or feed.selector.takes(document))
+        feeds = tuple(f for f in self.feeds + self.observed if not f.selector or f.selector.takes(document))
         if feeds not in self.narrowings:
             if len(self.narrowings) >= MAX_NARROWINGS:
                 del self.narrowings[next(iter(self.narrowings))]
@@ -124,7 +132,7 @@ class Routes:
             bool(policy.ttl_s or policy.rate or policy.stamps_sender or policy.lane.holds_back),
         ).to([feed for feed in feeds if not (readers and feed.source.reader) or readers.admits(feed.source.reader)])
         size = ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(route.audience)
-        if any(feed.selector for feed in route.feeds):
+        if any(feed.selector for feed in feeds):
             route.narrowings, size = {}, size * (1 + MAX_NARROWINGS)
         if self._bytes > self._max_bytes:
             self._forget("#")

@@ -1,7 +1,8 @@
 // Calls to the console's process.
 
 const GONE = "The console has stopped. Run “securebroker console” again, and open the address that it prints.";
-const STALE = "This page lacks the console's token. Open the whole address that “securebroker console” printed.";
+const STALE =
+  "This page's token is missing or out of date. Open the whole address that “securebroker console” printed.";
 const BUSY_SHARE = 0.2; // a poll that is slow to answer is repeated less often
 
 export class Failure extends Error {

@@ -74,7 +74,6 @@ const askWho = poll(new AbortController().signal, {
     setState("");
     if (isNew) route();
   },
-  onRefusal: ({ status, message }) =>
-    setState(status === 503 ? `The broker is out of reach: ${message}. Trying again…` : message),
+  onRefusal: ({ status, message }) => setState(status === 503 ? `Disconnected, and trying again: ${message}` : message),
 });
 addEventListener("hashchange", () => (takeToken(), who ? route() : askWho()));

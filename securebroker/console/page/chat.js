@@ -2,10 +2,26 @@
 
 import { call, poll } from "./api.js";
 import { h, show } from "./dom.js";
-import { button, code, confirmed, empty, form, input, number, outcome, payload, tag, theirs, time } from "./parts.js";
+import {
+  button,
+  code,
+  confirmed,
+  counted,
+  empty,
+  form,
+  input,
+  number,
+  outcome,
+  payload,
+  tag,
+  theirs,
+  time,
+} from "./parts.js";
 
 const MAX_LINES = 1000; // older ones leave the page
 const NEAR_PX = 80; // a log that is scrolled further up than this stays where it is
+
+const drafts = new Map();
 
 export function chat(signal, who) {
   const name = input({
@@ -21,14 +37,20 @@ export function chat(signal, who) {
   let room = sessionStorage.room ?? null;
   let [seen, version, may] = [0, -1, {}];
   let state = { rooms: [] };
+  text.value = drafts.get(room) ?? "";
+  text.oninput = () => drafts.set(room, text.value);
   let declared = { topics: [], count: 0 };
 
   const refresh = poll(signal, {
     name: "chat/poll",
-    args: () => ({ room, seen, version }),
+    args: () => ({ room, seen, version, run: state.run }),
     everyMs: 100,
     waits: true,
     onAnswer(answer) {
+      if (answer.run !== state.run) {
+        log.replaceChildren();
+        seen = 0;
+      }
       [state, version] = [answer, answer.version];
       if (room === null && state.rooms.length) return enter(state.rooms[0].topic);
       append(answer.lines);
@@ -52,6 +74,7 @@ export function chat(signal, who) {
     [room, seen, version, may] = [topic, 0, -1, {}];
     if (topic === null) delete sessionStorage.room;
     else sessionStorage.room = topic;
+    text.value = drafts.get(room) ?? "";
     log.replaceChildren();
     result.say("");
     (refresh(), describe(), draw());
@@ -60,7 +83,7 @@ export function chat(signal, who) {
   function append(lines) {
     const isAtEnd = log.scrollHeight - log.scrollTop - log.clientHeight < NEAR_PX;
     for (const line of lines) {
-      const isMine = line.sender === who.identity;
+      const isMine = [who.identity, `${who.identity}:${state.session}`].includes(line.sender);
       const byline = h("div.byline", {}, h("strong", {}, theirs(line.sender)), time(line.time));
       log.append(h(`div.said${isMine ? ".mine" : ""}`, {}, byline, h("p", {}, payload(line.payload))));
       seen = line.id;
@@ -76,34 +99,37 @@ export function chat(signal, who) {
     text.focus();
   }
 
-  async function unsubscribe() {
-    await call("chat/leave", { topic: room });
-    state.rooms = state.rooms.filter((each) => each.topic !== room);
-    enter(null);
+  async function unsubscribe(topic) {
+    await call("chat/leave", { topic });
+    state.rooms = state.rooms.filter((each) => each.topic !== topic);
+    if (topic === room) enter(null);
   }
 
-  async function create() {
+  async function findOrCreate() {
     const topic = name.value;
-    await call("topics/create", { topic });
+    const isThere = (await call("topics/list", { text: topic })).topics.includes(topic);
+    if (!isThere) await call("topics/create", { topic });
     name.value = "";
     list();
-    await subscribe(topic);
+    enter(topic);
+    if (!isThere) await result.attempt(() => subscribe(topic));
   }
 
-  async function remove() {
+  async function remove(topic) {
     const consequence = "It ends everybody's subscription to it, and clears its retained message.";
-    if (!(await confirmed(`Delete ${room}?`, consequence, "Delete"))) return;
-    await call("topics/delete", { topic: room });
-    await unsubscribe();
+    if (!(await confirmed(`Delete ${topic}?`, consequence, "Delete"))) return;
+    await call("topics/delete", { topic });
+    await unsubscribe(topic);
     list();
   }
 
   async function send() {
-    const sent = text.value;
-    await call("publish", { topic: room, text: sent });
-    if (text.value.startsWith(sent)) text.value = text.value.slice(sent.length);
+    const [topic, sent] = [room, text.value];
+    await call("chat/say", { topic, text: sent });
+    if (drafts.get(topic)?.startsWith(sent)) drafts.set(topic, drafts.get(topic).slice(sent.length));
+    text.value = drafts.get(room) ?? "";
     log.scrollTop = log.scrollHeight;
-    return !isJoined() && "Sent. Subscribe to see what is said here.";
+    return topic === room && !isJoined() && "Sent. Subscribe to see what is said here.";
   }
 
   const isJoined = () => state.rooms.some((each) => each.topic === room && each.is_joined);
@@ -144,8 +170,9 @@ export function chat(signal, who) {
           "div.row",
           {},
           !isJoined() && button("Subscribe", () => result.attempt(() => subscribe(room)), { class: "primary" }),
-          joined.has(room) && button(isJoined() ? "Unsubscribe" : "Forget", () => result.attempt(unsubscribe)),
-          may.manage && button("Delete", () => result.attempt(remove)),
+          joined.has(room) &&
+            button(isJoined() ? "Unsubscribe" : "Forget", () => result.attempt(() => unsubscribe(room))),
+          may.manage && button("Delete", () => result.attempt(() => remove(room))),
         ),
       ],
     );
@@ -167,6 +194,7 @@ export function chat(signal, who) {
       );
     if (isKnown && !isJoined())
       return h("p.warning", {}, "Your subscription has ended, as the topic was deleted or is no longer granted.");
+    if (state.missed) return h("p.muted", {}, `${counted(state.missed, "earlier message")} did not fit here.`);
     if (log.childElementCount) return null;
     return isJoined()
       ? empty("Nothing new here", "Say something below.")
@@ -174,7 +202,7 @@ export function chat(signal, who) {
   }
 
   draw();
-  const maker = form(".row.composer", () => sideResult.attempt(create), name, h("button", {}, "Create"));
+  const maker = form(".row.composer", () => sideResult.attempt(findOrCreate), name, h("button", {}, "Create"));
   return h(
     "div.chat",
     {},

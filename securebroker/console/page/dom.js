@@ -4,7 +4,8 @@ const HANDLERS = ["onclick", "oninput", "onkeydown", "onsubmit"];
 
 function fill(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {
-    if (HANDLERS.includes(name)) element[name] = value;
+    // A handler that returned false would cancel its event.
+    if (HANDLERS.includes(name)) element[name] = (event) => void value(event);
     else if (name === "vars") for (const [key, each] of Object.entries(value)) element.style.setProperty(key, each);
     else if (value !== false && value != null) element.setAttribute(name, value === true ? "" : value);
   }

@@ -21,7 +21,7 @@ export function letters(signal) {
   const restart = () => ((pages.length = 0), refresh());
   const topic = input({ type: "search", placeholder: "sensors/#", oninput: restart });
   const reason = input({ type: "search", placeholder: "max=125", oninput: restart });
-  const [bulk, list, result] = [h("div.row"), h("div.stack"), outcome()];
+  const [bulk, list, result] = [h("div.row"), h("div.stack.letters", { tabindex: -1 }), outcome()];
   const pages = []; // where each of the older pages starts
   const selection = () => ({ topic: topic.value || "#", reason: reason.value });
 
@@ -53,11 +53,20 @@ export function letters(signal) {
       return `Purged ${counted(purged, "letter")}.`;
     });
 
+  const matching = () => `all letters to ${selection().topic}${reason.value && ` whose reason has “${reason.value}”`}`;
+
+  function turnPage(change) {
+    change();
+    refresh();
+    list.focus({ preventScroll: true });
+    scrollTo(0, 0);
+  }
+
   function draw({ letters: found, has_more: hasMore, total, newest }) {
     if (!found.length && pages.length) return (pages.pop(), refresh());
     const isNarrowed = Boolean(topic.value || reason.value);
     const all = { ...selection(), before: newest + 1 }; // not those that come while the user decides
-    const [scope, what] = isNarrowed ? ["matching", "all the letters that match"] : ["all", counted(total, "letter")];
+    const [scope, what] = isNarrowed ? ["matching", matching()] : ["all", counted(total, "letter")];
     const replayAll = async () =>
       (await confirmed(`Replay ${what}?`, "Those that pass today's rules go to their subscribers.", "Replay")) &&
       replay(all);
@@ -73,16 +82,19 @@ export function letters(signal) {
           "section.card",
           {},
           total
-            ? empty("No letter matches", `There are ${number(total)} in all.`)
+            ? empty(
+                "No letter matches",
+                `There are ${number(total)} in all. A filter matches whole topics, as sensors/# does.`,
+              )
             : empty("No dead letters", "A message that breaks a rule, or that a group gives up, is kept here."),
         ),
       Boolean(found.length) &&
         h(
           "div.row.apart",
           { "data-key": "pages" },
-          button("Newer", () => (pages.pop(), refresh()), { disabled: !pages.length }),
+          button("Newer", () => turnPage(() => pages.pop()), { disabled: !pages.length }),
           h("span.muted", {}, `${counted(total, "letter")} in all`),
-          button("Older", () => (pages.push(found.at(-1).id), refresh()), { disabled: !hasMore }),
+          button("Older", () => turnPage(() => pages.push(found.at(-1).id)), { disabled: !hasMore }),
         ),
     );
   }

@@ -88,7 +88,11 @@ export function topics(signal) {
         attributes,
         h("span.more", {}, row.more ? `Show more of the other ${number(row.more)}` : "More match; type on"),
       );
-    const name = h("span.name", {}, row.name ? theirs(row.name) : h("i.muted", {}, "empty level"));
+    const name = h(
+      "span.name",
+      {},
+      row.name.trim() ? theirs(row.name) : h("i.muted", {}, row.name ? "blank level" : "empty level"),
+    );
     return h(
       "div",
       attributes,
@@ -172,7 +176,7 @@ function remarks({ rows, problem, filter, is_full: isFull, is_cut: isCut }, sear
   ];
 }
 
-function description(topic, { last, may, rules, policies, declared }) {
+function description(topic, { last, may, rules, policies, declared, retained }) {
   const lines = [...rules, ...policies.map((policy) => ({ ...policy, isPolicy: true }))];
   const row = (line) => [
     [code(theirs(line.text)), " ", line.warns && tag("only warns"), line.isPolicy && tag("policy")],
@@ -183,7 +187,13 @@ function description(topic, { last, may, rules, policies, declared }) {
   return h(
     "section.card.stack",
     { "aria-label": "Chosen topic" },
-    h("div.row", {}, h("h2", {}, theirs(topic)), declared && tag("declared"), last?.retained && tag("retained")),
+    h(
+      "div.row",
+      {},
+      h("h2", {}, theirs(topic)),
+      declared && tag("declared"),
+      retained && tag("has a retained message"),
+    ),
     last
       ? [
           h("pre.payload", { tabindex: 0 }, payload(last.payload)),

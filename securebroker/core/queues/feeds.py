@@ -217,7 +217,7 @@ class Feeds:
         """A group has no identity, and keeps each message for a member that may read it."""
         identity, access = subscriber.identity, self._access
         reads_all = not access or not identity or access.may_read_all(identity, topic_filter)
-        return Source(topic_filter, where, "" if reads_all else identity)
+        return Source(topic_filter, where, "" if reads_all else identity, subscriber.is_observer)
 
     def _feed(self, source: Source) -> Feed:
         group, topics = split_shared(source.filter)

@@ -28,6 +28,8 @@ class Source(NamedTuple):
     where: str
     reader: str
     """Its identity, if that may not read all of the filter's topics. The rest must take no room in its queue."""
+    is_observed: bool = False
+    """It is for observers, so nothing is ever queued for it."""
 
 
 @dataclass(slots=True, eq=False)
@@ -134,7 +136,7 @@ class Stream:
     def write(self, changes: Changes) -> None:
         """Adds to `changes` all that is sealed and that the store has not been given."""
         if not self.row_is_saved:
-            topic_filter, where, reader = self.source
+            topic_filter, where, reader = self.source[:3]
             changes.streams[self.id] = StreamRow(topic_filter, where, self.lane, self.is_mortal, reader)
             self.in_store = self.row_is_saved = True
         position = max(self.written, self.tail_start)

@@ -113,7 +113,7 @@ class LetterOperations:
         group = self._hub.groups.find(letter.group)
         if letter.group and not group:
             return f"the group {quoted(letter.group)} is gone, and nobody else is to get it"
-        if not retain and not group and not dispatcher.route_for(message.topic).for_content_of(message).is_heard:
+        if not retain and not group and not dispatcher.route_for(message.topic).for_content_of(message).feeds:
             return "nobody subscribes to it, so it would be lost"
         if dry_run:
             return None

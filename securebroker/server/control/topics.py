@@ -51,11 +51,12 @@ class TopicOperations:
             raise ConfigError(f"{quoted(topic)} is not a topic: {problem}")
         may = {verb: self._catalogue.may(asker, verb, topic) for verb in VERBS}
         if not any(may.values()):
-            return {"declared": False, "may": may, "rules": [], "policies": []}
+            return {"declared": False, "retained": False, "may": may, "rules": [], "policies": []}
         rules = sorted(constraints.rules_for(topic), key=lambda rule: rule.line)
         policies = sorted(constraints.policy_lines_for(topic).values(), key=lambda policy: policy.line)
         return {
             "declared": topic in self._catalogue.declared,
+            "retained": self._hub.retained.get(topic) is not None,
             "may": may,
             "rules": [{"filter": r.filter, "line": r.line, "text": r.text, "warns": r.only_warns} for r in rules],
             "policies": [{"filter": p.filter, "line": p.line, "text": p.text} for p in policies],
