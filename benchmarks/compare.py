@@ -18,6 +18,7 @@ import console
 import delivery
 import harness
 import memory
+import recipes
 import rules
 
 MAX_RSS_MIB = 100
@@ -39,7 +40,12 @@ CASES = {
     "lone": Case("QoS 1, one publisher, window 1", f"--count 10000 {DURABLE} --window 1"),
     "backlog": Case("Backlog of 1,000,000", "--count 1000000 --mode offline --pubs 10"),
 }
-AGAINST_ITSELF = {"rules": rules.measure, "delivery": delivery.measure, "console": console.measure}
+AGAINST_ITSELF = {
+    "rules": rules.measure,
+    "delivery": delivery.measure,
+    "console": console.measure,
+    "recipes": recipes.measure,
+}
 
 
 def verdict(target, met):

@@ -63,8 +63,13 @@ class Running:
         return sock
 
     def peak_mib(self):
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+        return peak_mib(self.process.pid)
+
+
+def peak_mib(pid):
+    """0 for a process that is ending."""
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next((int(line.split()[1]) for line in lines if line.startswith("VmHWM")), 0) / 1024
 
 
 @contextmanager

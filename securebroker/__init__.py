@@ -1,6 +1,6 @@
 """An MQTT broker that lets only known clients in and valid messages through, and keeps what it acknowledged.
 
-The names exported here are the public API. Every submodule is private.
+The names exported here are the public API. Every submodule but `recipes` is private.
 """
 
 from importlib import import_module

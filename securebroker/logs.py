@@ -36,8 +36,8 @@ class JsonFormatter(logging.Formatter):
 class ThrottledLog:
     """Warnings of one kind that peers can cause at will."""
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    def __init__(self, kind: str, max_lines: int = MAX_LINES_PER_PERIOD) -> None:
+        self._kind, self._max_lines = kind, max_lines
         self._count = 0
         self._period: asyncio.TimerHandle | None = None
 
@@ -50,13 +50,13 @@ class ThrottledLog:
         if self._period is None:
             self._period = asyncio.get_running_loop().call_later(PERIOD_S, self.flush)
         self._count += 1
-        return self._count <= MAX_LINES_PER_PERIOD
+        return self._count <= self._max_lines
 
     def flush(self) -> None:
         """Ends the period, saying how many lines it left out."""
         if self._period is not None:
             self._period.cancel()
-        if self._count > MAX_LINES_PER_PERIOD:
-            log.warning("and %d more %s", self._count - MAX_LINES_PER_PERIOD, self._kind)
+        if self._count > self._max_lines:
+            log.warning("and %d more %s", self._count - self._max_lines, self._kind)
         self._count = 0
         self._period = None

@@ -1,9 +1,11 @@
-"""The event loop that the package's own threads and commands run on."""
+"""The event loop that the package's own threads and commands run on, and what differs between systems there."""
 
 import asyncio
 import signal
+import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -23,3 +25,13 @@ def on_stop_signals(stop: Callable[[], object]) -> None:
             signal.signal(number, lambda *_: loop.call_soon_threadsafe(stop))
         else:
             loop.add_signal_handler(number, stop)
+
+
+def probe_when_idle(sock: socket.socket, idle_s: int, interval_s: int, probes: int) -> None:
+    """Has TCP find a peer that has gone without a word."""
+    values = {"TCP_KEEPIDLE": idle_s, "TCP_KEEPALIVE": idle_s, "TCP_KEEPINTVL": interval_s, "TCP_KEEPCNT": probes}
+    with suppress(OSError):  # it need not be TCP
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in values.items():
+            if hasattr(socket, name):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -17,6 +17,7 @@ from securebroker.constraints import parse_constraints
 from securebroker.constraints.policy import POLICIES
 from securebroker.constraints.validators import RULE_NAMES
 from securebroker.constraints.where import Where
+from securebroker.recipes.cookbook import Cookbook
 from securebroker.security.access import Access
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -39,7 +40,7 @@ def test_readme_program_gets_its_own_reading(site, tmp_path):
     assert run("-c", program, command=[sys.executable], cwd=tmp_path).stdout == "sensors/7/temp 22\n"
 
 
-@pytest.mark.parametrize("page", ["docs/clients.md", "docs/groups.md"])
+@pytest.mark.parametrize("page", ["docs/clients.md", "docs/groups.md", "docs/tasks-in-python.md"])
 def test_sdk_examples_print_what_their_comments_say(tmp_path, page):
     programs = [text for language, _, text in fences(page) if language == "python"]
     printed = [run("-c", program, command=[sys.executable], cwd=tmp_path).stdout for program in programs]
@@ -132,6 +133,12 @@ def test_recipe_for_java_key_stores_works(launch, cli):
         assert cli(*arguments, command=[need("keytool")]).returncode == 0
     broker = launch(*(word.replace("5434", "0") for word in serving[1:]), "--host", "127.0.0.1")
     assert cli(*(word.replace("5434", str(broker.port)) for word in publishing[1:])).returncode == 0
+
+
+def test_every_task_and_option_is_described():
+    text = (ROOT / "docs/tasks.md").read_text()
+    words = [word for entry in Cookbook().describe() for word in re.findall(r"^\w+|\w+=", entry.usage)]
+    assert "max_line=" in words and [word for word in words if f"`{word}" not in text] == []
 
 
 def test_every_switch_and_rule_is_described():

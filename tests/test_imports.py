@@ -5,7 +5,7 @@ import sys
 from support.programs import ROOT
 
 LAYERS = """
-    __main__ cli console workbench client server core store constraints security config mqtt
+    __main__ cli console recipes workbench client server core store constraints security config mqtt
     templates java records message topics loops logs errors
 """
 RANK = {name: rank for rank, name in enumerate(LAYERS.split())}

@@ -12,7 +12,7 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable
-from . import admin, broker, certs, clients, console, constraints, letters, messages, queues, topics, trust
+from . import admin, broker, certs, clients, console, constraints, letters, messages, queues, recipes, topics, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
@@ -23,6 +23,7 @@ app.add_typer(queues.app)
 app.add_typer(clients.app)
 app.add_typer(topics.app)
 app.add_typer(console.app)
+app.add_typer(recipes.app)
 app.add_typer(trust.app)
 app.add_typer(constraints.app, name="constraints")
 app.add_typer(certs.app, name="certs")
@@ -45,6 +46,7 @@ def root(
       securebroker dead-letters             list what was refused
       securebroker queues                   show backlogs, drops and groups
       securebroker console                  see it all in a browser
+      securebroker run --list               see what recipes can do with streams of events
 
     Exit codes: 0 done, 1 refused or failed, 2 bad usage or configuration.
     """

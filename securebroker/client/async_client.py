@@ -1,6 +1,7 @@
 """The client, for asyncio. It checks what it is asked, and leaves the rest to its session."""
 
 import secrets
+from asyncio import Future
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any, Literal, Self
@@ -272,6 +273,11 @@ class AsyncClient:
             found += [row["topic"] for row in page["topics"]]
             after = page["reached"]
         return found
+
+    def _publish_ahead(self, pairs: list[tuple[str, bytes]], qos: int, retain: bool) -> Future[exchanges.Outcomes]:
+        """For topics that have been checked."""
+        packets = [mqtt.Publish(topic, payload, qos, retain) for topic, payload in pairs]
+        return exchanges.publish_ahead(self._open_session(), packets)
 
     def _leftovers(self) -> AsyncSubscription:
         """What comes for no subscription of this run, such as the backlog of a deleted topic."""

@@ -64,6 +64,25 @@ async def publish_many(session: Session, packets: list[mqtt.Publish], timeout: f
     ]
 
 
+Outcomes = list[SecureBrokerError | None]
+
+
+def publish_ahead(session: Session, packets: list[mqtt.Publish]) -> asyncio.Future[Outcomes]:
+    """Has them in line when it returns, so the next call need not wait. It never gives up on a passing fault."""
+    answers: asyncio.Future[Outcomes] = asyncio.get_running_loop().create_future()
+    errors: Outcomes = [None] * len(packets)
+    left = len(packets)
+
+    def done(index: int, error: SecureBrokerError | None) -> None:
+        nonlocal left
+        errors[index], left = error, left - 1
+        if not left and not answers.done():
+            answers.set_result(errors)
+
+    session.submit([Request(packet, partial(done, index)) for index, packet in enumerate(packets)])
+    return answers
+
+
 async def publish_for_receipt(session: Session, packet: mqtt.Publish, receipt: str, timeout: float | None) -> None:
     wanted = "no subscriber has" if receipt == "any" else "not all subscribers have"
     began = asyncio.get_running_loop().time()

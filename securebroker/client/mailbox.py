@@ -82,6 +82,11 @@ class Mailbox:
             self.ended, self._error = True, error
             self._changed.set()
 
+    def take_ready(self, limit: float) -> list[Message]:
+        messages = [self._messages.popleft() for _ in range(0 if self.ended else int(min(limit, len(self._messages))))]
+        self._bytes -= sum(map(_cost, messages))
+        return messages
+
     async def take(self, timeout: float | None = None) -> Message | None:
         """None once it has ended."""
         self._demand.set()

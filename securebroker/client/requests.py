@@ -67,6 +67,10 @@ class Requests:
         self._waiting.move_to_end(request, last=not first)
         self.pump()
 
+    def submit_all(self, requests: list[Request]) -> None:
+        self._waiting.update(dict.fromkeys(requests))
+        self.pump()
+
     def withdraw(self, request: Request) -> None:
         """Forgets a request that has not been sent. One that has must run its course."""
         self._waiting.pop(request, None)

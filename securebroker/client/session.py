@@ -166,14 +166,16 @@ class Session:
         if self._failure:
             raise copy(self._failure)
 
+    def submit(self, requests: list[Request]) -> None:
+        self.check_usable()
+        self._inbox.demand.set()
+        self._requests.submit_all(requests)
+
     @contextmanager
     def submitting(self, requests: list[Request]) -> Iterator[None]:
         """Those that have not been sent when the block ends never are."""
-        self.check_usable()
-        self._inbox.demand.set()
         try:
-            for request in requests:
-                self._requests.submit(request)
+            self.submit(requests)
             yield
         finally:
             for request in requests:

@@ -114,5 +114,9 @@ class AsyncSubscription(BaseSubscription):
         check_timeout(timeout)
         return self._hand_over(await self._take(timeout))
 
+    def _ready(self, limit: float) -> list[Message]:
+        """Those that need no wait."""
+        return [message for message in self._mailbox.take_ready(limit) if self._adopt(message)]
+
     async def _take(self, timeout: float | None) -> Message | None:
         return self._adopt(await self._mailbox.take(timeout))

@@ -76,15 +76,17 @@ def _parser() -> Lark:
     return Lark(grammar, parser="lalr", transformer=_Flatten())
 
 
-def _word(written: str, token: Token, source: str, meets_comment: bool = False) -> Word:
-    was_quoted = len(written) > 1 and written[0] == written[-1] and written[0] in "\"'"
-    text = written[1:-1] if was_quoted else written
-    return Word(text, written, source, token.line or 1, token.column or 1, meets_comment)
+def unquoted(written: str) -> str:
+    return written[1:-1] if len(written) > 1 and written[0] == written[-1] and written[0] in "\"'" else written
+
+
+def word_of(written: str, token: Token, source: str, meets_comment: bool = False) -> Word:
+    return Word(unquoted(written), written, source, token.line or 1, token.column or 1, meets_comment)
 
 
 def _block(header: Token, rules: list[Token], whole: str, source: str) -> Block:
     text = header[1:-1].strip() if header.startswith("[") and header.endswith("]") else str(header)
-    topic_filter = _word(text, header, source)
+    topic_filter = word_of(text, header, source)
     # A header that only looks right would match no topic, and its rules would silently never apply.
     if text == header and (text.startswith("[") or (text.endswith("]") and "[" not in text)):
         raise topic_filter.error(f"the brackets of {quoted(text)} do not enclose it; write [FILTER] or FILTER")
@@ -100,7 +102,7 @@ def _block(header: Token, rules: list[Token], whole: str, source: str) -> Block:
 
 def _setting(name: Token, value: Token, whole: str, source: str) -> Setting:
     meets_comment = bool(_COMMENT.match(whole, value.end_pos or 0))
-    setting = Setting(_word(str(name), name, source), _word(str(value), value, source, meets_comment))
+    setting = Setting(word_of(str(name), name, source), word_of(str(value), value, source, meets_comment))
     for word in (setting.name, setting.value):
         if not word.text.replace("\t", " ").isprintable():
             raise word.error(f"{quoted(word.written)} holds an invisible character; type it again")
@@ -119,8 +121,8 @@ def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str) 
         if found.startswith("{"):
             return here.error("this { has no topic filter before it; for every topic write [#], as # starts a comment")
         return here.error(f"unexpected {quoted(found)} outside a block; remove it, or start a block with a filter")
-    last = _word(str(seen[-1]), seen[-1], source)
-    header = next(_word(str(token), token, source) for token in reversed(seen) if token.type == "HEADER")
+    last = word_of(str(seen[-1]), seen[-1], source)
+    header = next(word_of(str(token), token, source) for token in reversed(seen) if token.type == "HEADER")
     unclosed = f"the block {quoted(header.text)} of line {header.line} is not closed"
     match seen[-1].type:
         case "HEADER" | "NAME" if last.text.startswith(("//", "/*")):

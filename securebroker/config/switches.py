@@ -57,7 +57,7 @@ def _one_of(*choices: str) -> Callable[[str], str]:
     return parse
 
 
-def _address(text: str) -> tuple[str, int]:
+def parse_address(text: str) -> tuple[str, int]:
     host, _, port = text.rpartition(":")
     if not port.isdigit():
         raise ValueError(f"{quoted(text)} is not PORT or HOST:PORT")
@@ -94,7 +94,7 @@ SWITCHES = (
     Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
     Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
     Switch(("--topics",), "broker", "topics", _one_of("open", "declared"), "open, or declared ones only (open)"),
-    Switch(("--metrics",), "broker", "metrics", _address, "[HOST:]PORT for /metrics and /healthz (off)"),
+    Switch(("--metrics",), "broker", "metrics", parse_address, "[HOST:]PORT for /metrics and /healthz (off)"),
     Switch(("--log-level",), "broker", "log_level", _LOG_LEVEL, "debug, info, warning or error (info)"),
     Switch(("--log-format",), "broker", "log_format", _one_of("text", "json"), "text or json (text)"),
     Switch(("--max-message",), "limits", "max_message_bytes", limit_of(parse_size), "Largest packet (4MiB)"),

@@ -43,7 +43,7 @@ def read_text(path: Path, what: str, if_missing: str = "") -> str:
 
 def read_lines(file: io.BufferedReader, source: str, max_chars: int) -> Iterator[tuple[int, str]]:
     """The numbered lines of a file that may be larger than memory."""
-    encoding = _encoding_of(file.peek(4))
+    encoding = encoding_of(file.peek(4))
     text, number = io.TextIOWrapper(file, encoding, "surrogateescape" if encoding == "utf-8" else "replace"), 0
     while line := text.readline(max_chars + 1):
         number += 1
@@ -56,7 +56,7 @@ def read_lines(file: io.BufferedReader, source: str, max_chars: int) -> Iterator
 
 def decode(data: bytes, source: str) -> str:
     """Text from UTF-8, UTF-16 or UTF-32, tidied."""
-    encoding = _encoding_of(data)
+    encoding = encoding_of(data)
     try:
         return tidy(data.decode(encoding), source)
     except UnicodeDecodeError as error:
@@ -75,7 +75,7 @@ def tidy(text: str, source: str) -> str:
     return text
 
 
-def _encoding_of(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     for mark, encoding in _BOMS:
         if data.startswith(mark):
             return encoding

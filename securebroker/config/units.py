@@ -23,6 +23,19 @@ def parse_count(text: str) -> int:
     return _parse(text, {"": 1}, "a whole number")
 
 
+def parse_rate(text: str) -> tuple[int, int]:
+    """A count, and in how many seconds."""
+    if not (parts := re.fullmatch(r"([0-9]{1,12})\s*/\s*([0-9]{0,9})\s*([smhd])", text.strip().lower())):
+        raise ValueError(f"{quoted(text)} is not a rate; write one such as 500/s, 10/m or 1/5s")
+    return int(parts[1]), parse_duration(f"{parts[2] or 1}{parts[3]}")
+
+
+def parse_flag(text: str) -> bool:
+    if text.lower() not in ("true", "false"):
+        raise ValueError(f"{quoted(text)} is neither true nor false; write one of them")
+    return text.lower() == "true"
+
+
 def limit_of(parse: Callable[[str], int]) -> Callable[[str], int | None]:
     """A parser that also takes `unlimited`, as None."""
 

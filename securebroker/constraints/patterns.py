@@ -24,7 +24,7 @@ _DOUBTS = {
 def pattern(value: Word) -> Validator:
     if not value.was_quoted and (value.meets_comment or re.search(r"\s[#;]", value.text)):
         raise ValueError('a # or ; after a space may cut a pattern short; quote the pattern, as in pattern="a b" # why')
-    compiled = _compile(value.text)
+    compiled = compile_pattern(value.text)
     max_chars = MAX_STEPS // _size(value.text, compiled)
 
     def accepts(text: str) -> object:
@@ -41,14 +41,14 @@ def pattern(value: Word) -> Validator:
 def _size(text: str, compiled: Any) -> int:
     """About how many places a match can be at. A class such as \\pL is a large program, but one place."""
     simpler = _UNICODE_CLASS.sub(lambda found: found[1] or r"\d", text)
-    return int((compiled if simpler == text else _compile(simpler)).programsize)
+    return int((compiled if simpler == text else compile_pattern(simpler)).programsize)
 
 
-def _compile(text: str) -> Any:
+def compile_pattern(text: str, *, captures: bool = False) -> Any:
     import re2
 
     options = re2.Options()
-    options.log_errors, options.never_capture = False, True
+    options.log_errors, options.never_capture = False, not captures
     try:
         return re2.compile(text.encode(), options)
     except re2.error as error:

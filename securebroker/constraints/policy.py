@@ -1,6 +1,5 @@
 """Policies: how a topic's messages are queued, paced and shared out. Each comes from the most specific block."""
 
-import re
 from collections.abc import Callable, Iterable, Mapping
 from enum import StrEnum
 from typing import Any
@@ -9,7 +8,7 @@ from msgspec import Struct
 
 from ..config.blocks import Word
 from ..config.lists import read_list
-from ..config.units import limit_of, parse_count, parse_duration, parse_size
+from ..config.units import limit_of, parse_count, parse_duration, parse_flag, parse_rate, parse_size
 from ..errors import did_you_mean
 from ..logs import quoted
 from ..topics import level_problem
@@ -144,18 +143,14 @@ def _overflow(value: Word) -> Overflow:
 def _rate(value: Word) -> Rate | None:
     if _none_as_unlimited(value.text).lower() == "unlimited":
         return None
-    if not (parts := re.fullmatch(r"([0-9]{1,12})\s*/\s*([0-9]{0,9})\s*([smhd])", value.text.strip().lower())):
-        raise ValueError(f"{quoted(value.text)} is not a rate; write one such as 500/s, 10/m or 1/5s")
-    rate = Rate(int(parts[1]), parse_duration(f"{parts[2] or 1}{parts[3]}"))
+    rate = Rate(*parse_rate(value.text))
     if not rate.count or not rate.period_s:
         raise ValueError("a rate cannot have a 0; for no limit, write unlimited")
     return rate
 
 
 def _flag(value: Word) -> bool:
-    if value.text.lower() not in ("true", "false"):
-        raise ValueError(f"{quoted(value.text)} is neither true nor false; write one of them")
-    return value.text.lower() == "true"
+    return parse_flag(value.text)
 
 
 def _groups(value: Word) -> tuple[str, ...]:

@@ -50,15 +50,7 @@ class Where:
         """Raises ValueError, saying what to write."""
         if len(text) > MAX_CHARS:
             raise ValueError(f"it is longer than {MAX_CHARS} characters")
-        try:
-            self._tree = jmespath.compile(text).parsed
-            parts = list(_parts(self._tree))
-        except RecursionError:
-            raise ValueError(f"it has more than {MAX_PARTS} parts") from None
-        except (ValueError, LookupError) as error:
-            at = getattr(error, "lex_position", None)
-            place = f" at character {at + 1}" if isinstance(at, int) and 0 <= at < len(text) else ""
-            raise ValueError(f"it is not JMESPath{place}; {_QUOTING}") from None
+        self._tree, parts = parse_expression(text)
         if len(parts) > MAX_PARTS:
             raise ValueError(f"it has more than {MAX_PARTS} parts")
         for part in parts:
@@ -72,7 +64,28 @@ class Where:
             result = _evaluate(self._tree, document)
         except (JMESPathError, TypeError, ValueError, ArithmeticError):
             return False
-        return bool(result) or type(result) in (int, float)  # JMESPath counts 0 as true
+        return is_true(result)
+
+
+def is_true(value: object) -> bool:
+    return bool(value) or type(value) in (int, float)  # JMESPath counts 0 as true
+
+
+def parse_expression(text: str) -> tuple[Any, list[Any]]:
+    """Its tree, and each node of that. Raises ValueError, saying what to write."""
+    try:
+        tree = jmespath.compile(text).parsed
+        parts = list(_parts(tree))
+    except RecursionError:
+        raise ValueError(f"it has more than {MAX_PARTS} parts") from None
+    except (ValueError, LookupError) as error:
+        at = getattr(error, "lex_position", None)
+        place = f" at character {at + 1}" if isinstance(at, int) and 0 <= at < len(text) else ""
+        raise ValueError(f"it is not JMESPath{place}; {_QUOTING}") from None
+    operands = (child for part in parts if part["type"] == "comparator" for child in part["children"])
+    if any(each["type"] == "field" and each["value"] in ("true", "false", "null") for each in operands):
+        raise ValueError(f"a bare true, false or null names a field; {_QUOTING}")
+    return tree, parts
 
 
 def document_of(payload: bytes) -> Any:
@@ -96,9 +109,6 @@ def _check(node: Any) -> None:
             raise ValueError(f"it calls {quoted(name)}; the functions that it may call are {', '.join(FUNCTIONS)}")
         if len(children) != FUNCTIONS[name]:
             raise ValueError(f"{name} takes {'one argument' if FUNCTIONS[name] == 1 else 'two arguments'}")
-    elif kind == "comparator":
-        if any(child["type"] == "field" and child["value"] in ("true", "false", "null") for child in children):
-            raise ValueError(f"a bare true, false or null names a field; {_QUOTING}")
     elif kind == "multi_select_list" and all(child["type"] == "literal" for child in children):
         return
     elif kind not in _PLAIN_PARTS:

@@ -5,6 +5,7 @@ everybody once a CRL is out of date.
 """
 
 import math
+import ssl
 from collections.abc import Callable, Iterator, Sequence
 from copy import copy
 from functools import lru_cache
@@ -52,6 +53,12 @@ def link_of(certificate: x509.Certificate) -> Link:
         return link
     key = certificate.public_key().public_bytes(Encoding.DER, PublicFormat.SubjectPublicKeyInfo)
     return link._replace(holder=certificate.subject.public_bytes() + key, certificate=certificate)
+
+
+def issuers_shown(tls: ssl.SSLObject) -> list[bytes] | None:
+    """Of the peer's certificate, as DER. None for a resumed session, which has no chain."""
+    chain = tls._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # public from Python 3.13 on
+    return [ssl.PEM_cert_to_DER_cert(each.public_bytes()) for each in chain[1:]] if chain else None
 
 
 @lru_cache(maxsize=256)

@@ -1,12 +1,11 @@
 """One accepted socket as a stream of plain bytes: TLS if the listener has it, and few, large writes."""
 
 import asyncio
-import socket
-from contextlib import suppress
 from time import perf_counter
 from typing import cast
 
 from ..config.settings import format_address
+from ..loops import probe_when_idle
 from ..security.trust import Objection
 from .brake import Brake
 from .doorway import Adapter, Doorway
@@ -21,7 +20,7 @@ CONGESTED_BYTES = 256 * 1024  # with this much that the kernel has not taken, qu
 SLICE_BYTES = 16 * 1024  # input is dealt with in pieces of this size,
 TURN_S = 0.005  # and after this much work on one connection, the others have their turn
 # For a protocol with no pings: a peer that is gone is found in about a minute and a half.
-KEEP_ALIVE = {"TCP_KEEPIDLE": 60, "TCP_KEEPALIVE": 60, "TCP_KEEPINTVL": 10, "TCP_KEEPCNT": 3}
+KEEP_ALIVE = 60, 10, 3
 
 
 class Channel(asyncio.Protocol):
@@ -87,12 +86,7 @@ class Channel(asyncio.Protocol):
         self._doorway.strangers.pop(self, None)
 
     def probe_peer(self) -> None:
-        with suppress(OSError):  # a listener of the user's own need not have TCP
-            sock = self._transport.get_extra_info("socket")
-            sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in KEEP_ALIVE.items():
-                if hasattr(socket, name):
-                    sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        probe_when_idle(self._transport.get_extra_info("socket"), *KEEP_ALIVE)
 
     def report_any_unsent(self) -> None:
         """From now on it is congested, and then drained, whenever the kernel does not take a write whole."""

@@ -6,7 +6,7 @@ asyncio's own TLS costs ten times the memory for each connection, and hides why 
 import ssl
 from contextlib import suppress
 
-from ..security.trust import Objection
+from ..security.trust import Objection, issuers_shown
 from .gate import Credentials, Gate
 
 RECORD_BYTES = 16384  # the most plain text that one TLS record holds
@@ -108,9 +108,7 @@ class TlsLayer:
 
     def _shake_hands(self) -> None:
         self._tls.do_handshake()
-        # Public from Python 3.13 on. A resumed session has no chain.
-        chain = self._tls._sslobj.get_verified_chain()  # type: ignore[attr-defined]
-        issuers = [ssl.PEM_cert_to_DER_cert(each.public_bytes()) for each in chain[1:]] if chain else None
+        issuers = issuers_shown(self._tls)
         leaf = self._tls.getpeercert(True)
         self.credentials = self._gate.examine(leaf, issuers, is_resumable=self._tls.version() == "TLSv1.2")
 

@@ -1,0 +1,137 @@
+"""The run command."""
+
+import logging
+import os
+import re
+import sys
+from contextlib import redirect_stdout
+from dataclasses import astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ..errors import ConfigError
+from ..logs import log, printable
+from .options import Connection, check_printable, with_groups
+from .output import remark, say, say_json, say_table
+
+if TYPE_CHECKING:
+    from ..recipes.cookbook import Cookbook
+    from ..recipes.runner import Runner, Summary
+
+DEFAULT_FILE = Path("recipes.ini")
+
+app = typer.Typer()
+
+
+@app.command("run")
+@with_groups
+def run(
+    words: Annotated[
+        list[str] | None, typer.Argument(metavar="RECIPE", help="A name and its arguments, or a pipeline in quotes.")
+    ] = None,
+    recipes: Annotated[Path | None, typer.Option(metavar="FILE", help="Where the recipes are (recipes.ini).")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Have messages kept for it while away.")] = None,
+    listing: Annotated[bool, typer.Option("--list", help="Describe the tasks and recipes.")] = False,
+    graph: Annotated[bool, typer.Option("--graph", help="Print its wiring as Mermaid, and run nothing.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", help="Print only warnings and errors.")] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="The list or summary as an object a line.")] = False,
+    *,
+    connection: Connection,
+) -> None:
+    """Run a pipeline of tasks, until its sources end or Ctrl-C. Exits 1 if they ended and there were bad events.
+
+    \b
+      securebroker run 'read people.csv | csv | scrub password | write -'
+      securebroker run 'listen 9000 | json | publish events/{host}'
+      securebroker run workers --session workers
+    """
+    import asyncio
+
+    from ..config.text import read_text
+    from ..loops import new_event_loop
+    from ..recipes.cookbook import Cookbook
+    from ..recipes.runner import Runner
+    from ..recipes.wiring import mermaid, wire
+
+    check_printable({"session": session})
+    path = recipes or DEFAULT_FILE
+    book = Cookbook(read_text(path, "the recipes") if recipes or os.path.exists(path) else "", str(path))
+    if listing:
+        _describe(book, as_json)
+        return
+    wiring = wire(book.recipe(_pipeline(words or [])))
+    if graph:
+        for line in mermaid(wiring).splitlines():
+            say(line)
+        return
+    log.setLevel(logging.WARNING if quiet else logging.INFO)
+    runner = Runner(wiring, lambda **options: connection.route().async_client(**options), session)
+    try:
+        with asyncio.Runner(loop_factory=new_event_loop) as loop:
+            loop.run(_run(runner, sys.stderr.isatty() and not quiet))
+    finally:
+        if not quiet and not runner.was_halted and runner.has_begun:
+            _summarise(runner.summary, as_json)
+    if not runner.was_halted:
+        raise typer.Exit(_has_failed(runner))
+
+
+def _has_failed(runner: "Runner") -> bool:
+    summary = runner.summary
+    is_unread = any(task.progress and task.progress[0] < task.progress[1] for task in runner.graph)
+    if is_unread or (runner.has_begun and not summary.is_drained):
+        remark("error: it was stopped before all its events were through")
+        return True
+    return summary.bad > 0 and not summary.was_stopped
+
+
+def _pipeline(words: list[str]) -> str:
+    """After the first, each word stays one, as the shell has divided them."""
+
+    def kept_whole(word: str) -> str:
+        name, value = re.fullmatch(r"(?s)([A-Za-z_]\w*=(?!=)|)(.*)", word).groups()  # type: ignore[union-attr]
+        if word == "|" or re.fullmatch(r"[^\s|;#\"'{}]+", value):
+            return word
+        if '"' in value and "'" in value:
+            raise ConfigError("an argument cannot hold both kinds of quote")
+        return f"{name}'{value}'" if '"' in value else f'{name}"{value}"'
+
+    return " ".join([*words[:1], *map(kept_whole, words[1:])])
+
+
+async def _run(runner: "Runner", shows_progress: bool) -> None:
+    import asyncio
+
+    from ..loops import on_stop_signals
+    from .progress import show_progress
+
+    on_stop_signals(runner.stop)
+    bars = asyncio.create_task(show_progress(list(runner.graph))) if shows_progress else None
+    try:
+        await runner.run()
+    finally:
+        if bars:
+            bars.cancel()
+
+
+def _summarise(summary: "Summary", as_json: bool) -> None:
+    """On standard error, as events may be on standard output."""
+    with redirect_stdout(sys.stderr):
+        for label, counts in summary.tasks if as_json else ():
+            say_json(
+                {"task": label, "in": counts.taken, "out": counts.out, "dropped": counts.dropped, "bad": counts.bad}
+            )
+        if not as_json:
+            rows = [(printable(label, 44), *astuple(counts)) for label, counts in summary.tasks]
+            say_table([("TASK", "IN", "OUT", "DROPPED", "BAD"), *rows], right=(1, 2, 3, 4))
+
+
+def _describe(book: "Cookbook", as_json: bool) -> None:
+    for entry in book.describe():
+        if as_json:
+            say_json(entry._asdict())
+        else:
+            say(entry.usage)
+            say(f"    {entry.summary}")

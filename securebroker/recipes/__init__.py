@@ -1,0 +1,58 @@
+"""Pipelines of tasks that take in events, clean them, and hand them on. The names exported here are public."""
+
+from .api import graph, parse, run, run_async
+from .events import BadEvent, Event, Origin, as_bytes, as_json, as_text, hold, release
+from .parts import Recipe
+from .runner import Summary
+from .task import SKIP, Task
+from .tasks.broker import Publish, Subscribe
+from .tasks.codings import Decode, Encode, Hash
+from .tasks.files import Read, Write
+from .tasks.filters import Json, Map, Match, Scrub, Where
+from .tasks.flow import Batch, Buffer, Throttle
+from .tasks.inlets import Connect, Listen
+from .tasks.junctions import Deal, Drop, Fork, Route
+from .tasks.serve import Serve
+from .tasks.tables import Csv
+
+__all__ = [
+    "SKIP",
+    "BadEvent",
+    "Batch",
+    "Buffer",
+    "Connect",
+    "Csv",
+    "Deal",
+    "Decode",
+    "Drop",
+    "Encode",
+    "Event",
+    "Fork",
+    "Hash",
+    "Json",
+    "Listen",
+    "Map",
+    "Match",
+    "Origin",
+    "Publish",
+    "Read",
+    "Recipe",
+    "Route",
+    "Scrub",
+    "Serve",
+    "Subscribe",
+    "Summary",
+    "Task",
+    "Throttle",
+    "Where",
+    "Write",
+    "as_bytes",
+    "as_json",
+    "as_text",
+    "graph",
+    "hold",
+    "parse",
+    "release",
+    "run",
+    "run_async",
+]

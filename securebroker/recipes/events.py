@@ -1,0 +1,115 @@
+"""What flows through a recipe, and how its value is read as bytes, text or JSON."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import msgspec
+
+from ..errors import SecureBrokerError
+
+_decode, _encode = msgspec.json.Decoder().decode, msgspec.json.Encoder().encode
+
+
+class BadEvent(SecureBrokerError):
+    """A task cannot deal with one event. The reason is logged, so it must not quote the event."""
+
+
+class Skip(Exception):
+    """There is nothing in the event to deal with, as in a blank line."""
+
+
+class Origin:
+    """One file, connection or message."""
+
+    __slots__ = ("has_ended", "name")
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.has_ended = False
+
+
+class Ticket:
+    """Tells a source when every branch has finished with an event, and with all that was made of it."""
+
+    __slots__ = ("failure", "holders", "on_done")
+
+    def __init__(self, on_done: Callable[[str | None], None]) -> None:
+        self.on_done = on_done
+        self.holders = 0
+        self.failure: str | None = None
+        """Why it was bad, if it had no branch to go to."""
+
+
+class Event(msgspec.Struct, gc=False):
+    value: Any
+    """Bytes as they came, or what JSON can hold. Branches share it, so a task never changes it in place."""
+    origin: Origin
+    line: int = 0
+    """0 for a whole message."""
+    ticket: Ticket | None = None
+
+    def with_value(self, value: Any) -> "Event":
+        return Event(value, self.origin, self.line, self.ticket)
+
+    @property
+    def place(self) -> str:
+        return f"{self.origin.name}:{self.line}" if self.line else self.origin.name
+
+
+def hold(events: Iterable[Event]) -> None:
+    """For events that a task keeps after its `take` has returned."""
+    for event in events:
+        if event.ticket:
+            event.ticket.holders += 1
+
+
+def release(events: Iterable[Event]) -> None:
+    for event in events:
+        if ticket := event.ticket:
+            ticket.holders -= 1
+            if not ticket.holders:
+                ticket.on_done(ticket.failure)
+
+
+def as_bytes(value: Any) -> bytes:
+    """Text as UTF-8, and anything else as JSON."""
+    if type(value) is bytes:
+        return value
+    try:
+        return value.encode() if type(value) is str else _encode(value)
+    except (TypeError, ValueError) as error:
+        raise BadEvent(f"it cannot be written as JSON ({type(error).__name__})") from None
+
+
+def as_text(value: Any) -> str:
+    try:
+        return as_bytes(value).decode()
+    except UnicodeDecodeError as error:
+        advice = "save the file as UTF-8, or give read an encoding such as encoding=cp1252"
+        raise BadEvent(f"byte {error.start + 1} is not UTF-8; {advice}") from None
+
+
+def as_json(value: Any) -> Any:
+    """Parses bytes. Anything else has been parsed already."""
+    if type(value) is not bytes:
+        return value
+    try:
+        return _decode(value)
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if not value.strip():
+            raise Skip from None
+        as_text(value)
+        is_a_piece = value.rstrip().endswith((b"[", b"{", b","))
+        advice = "; each line must be one whole value, as 'jq -c' writes them" * is_a_piece
+        raise BadEvent(f"it is not JSON ({str(error).removeprefix('JSON is malformed: ')}){advice}") from None
+
+
+def as_line(value: Any) -> bytes:
+    """Without its end. JSON that has several lines is put on one."""
+    data = as_bytes(value)
+    if b"\n" in data and b"\n" in (data := data.removesuffix(b"\n").removesuffix(b"\r")):
+        try:
+            return msgspec.json.format(data, indent=-1)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            raise BadEvent("it holds a line break, and must be one line; put 'encode url' or the like before") from None
+    return data

@@ -1,0 +1,99 @@
+"""Parses the syntax of `recipes.lark` into words, and says in plain words what is wrong with a text."""
+
+import re
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from lark import Lark, Token, Tree, UnexpectedInput
+
+from ..config.blocks import Word, word_of
+from ..errors import ConfigError
+from ..logs import quoted
+
+Lines = list[list[list[Word]]]
+"""Each line is steps, and each step words."""
+
+_UNQUOTED_SEMICOLON = re.compile(r"""("[^"\n]*"|'[^'\n]*')|(?<!=);""")
+
+
+class Definition(NamedTuple):
+    name: Word
+    parameters: list[Word]
+    lines: Lines
+
+
+def parse_file(text: str, source: str) -> dict[str, Definition]:
+    definitions: dict[str, Definition] = {}
+    for recipe in _parse(text, source, "file"):
+        header, body = recipe.children
+        name, *parameters = _words(header, source)
+        if not re.fullmatch(r"\w[\w.-]*", name.text):
+            raise name.error(f"{quoted(name.text)} cannot name a recipe; use letters, digits, _ and -")
+        if name.text.lower() in definitions:
+            raise name.error(f"{quoted(name.text)} is defined on line {definitions[name.text.lower()].name.line} too")
+        if not body.children:
+            raise name.error(f"the recipe {quoted(name.text)} has no task")
+        definitions[name.text.lower()] = Definition(name, parameters, _lines(body.children, source))
+    return definitions
+
+
+def parse_pipeline(text: str, source: str) -> Lines:
+    """As it is typed, where a ; ends a line."""
+    lines = _lines(_parse(_UNQUOTED_SEMICOLON.sub(lambda found: found[1] or "\v", text), source, "lines"), source)
+    if not lines:
+        raise ConfigError("there is nothing to run; name a recipe, or type a pipeline such as 'read - | write -'")
+    return lines
+
+
+def _lines(lines: list[Any], source: str) -> Lines:
+    return [[_words(step, source) for step in line.children] for line in lines]
+
+
+def _words(words: Tree[Any], source: str) -> list[Word]:
+    found = [word_of(str(token), token, source) for token in words.children if isinstance(token, Token)]
+    for word in found:
+        if not word.text.replace("\t", " ").isprintable():
+            raise word.error(f"{quoted(word.written)} holds an invisible character; type it again")
+        if not word.was_quoted and re.search("[\u201c\u201d\u2018\u2019]", word.text):
+            raise word.error("these are curly quotes; use plain ones")
+    return found
+
+
+@cache
+def _parser() -> Lark:
+    grammar = files(__package__).joinpath("recipes.lark").read_text("utf-8")
+    return Lark(grammar, parser="lalr", lexer="basic", start=["file", "lines"])
+
+
+def _parse(text: str, source: str, start: str) -> list[Any]:
+    seen: list[Token] = []
+    try:
+        parser = _parser().parse_interactive(text, start)
+        seen.extend(parser.iter_parse())
+        return list(parser.feed_eof().children)  # type: ignore[no-untyped-call]
+    except UnexpectedInput as error:
+        raise _explain(error, seen, text, source, is_file=start == "file") from None
+
+
+def _explain(error: UnexpectedInput, seen: list[Token], text: str, source: str, *, is_file: bool) -> ConfigError:
+    culprit = getattr(error, "token", None)
+    good = [token for token in seen if token is not culprit]
+    opened = next((token for token in reversed(good) if token.type in ("_OPEN", "_CLOSE")), None)
+    is_inside = not is_file or (opened is not None and opened.type == "_OPEN")
+    words = [token for token in good if token.type == "WORD"]
+    if culprit is None:
+        here = Word("", "", source, error.line, error.column)
+        return here.error(
+            "this quote is not closed on its line" if text[error.pos_in_stream or 0] in "\"'" else "quote this"
+        )
+    here = word_of("", culprit if culprit.type != "$END" or not words else words[-1], source)
+    if "_PIPE" in (culprit.type, *(token.type for token in good[-1:])) and is_inside:
+        return here.error("a | needs a task on each side; quote an expression that holds one")
+    if not is_inside and culprit.type in ("_OPEN", "_CLOSE"):
+        return here.error(f"this {culprit} belongs to no recipe; write NAME {{ TASK | TASK }}")
+    if not is_inside:
+        return here.error("a recipe's tasks go between { and }, after its name")
+    if opened and culprit.type == "$END":
+        return word_of("", opened, source).error("this { is not closed; end the recipe with }, outside any comment")
+    return here.error("quote a word that holds braces" + ", or end the recipe before with }" * is_file)

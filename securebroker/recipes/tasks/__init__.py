@@ -1,0 +1,20 @@
+"""The tasks that come with securebroker. The first paragraph of each one's docstring is its line in `run --list`."""
+
+from ..task import Task
+from .broker import Publish, Subscribe
+from .codings import Decode, Encode, Hash
+from .files import Read, Write
+from .filters import Json, Map, Match, Scrub, Where
+from .flow import Batch, Buffer, Throttle
+from .inlets import Connect, Listen
+from .junctions import Deal, Drop, Fork, Route
+from .serve import Serve
+from .tables import Csv
+
+_KINDS: list[type[Task]] = [
+    *(Read, Listen, Connect, Subscribe),
+    *(Json, Csv, Where, Map, Match, Scrub, Hash, Encode, Decode, Throttle, Batch, Buffer),
+    *(Fork, Deal, Route),
+    *(Write, Publish, Serve, Drop),
+]
+BUILT_IN = {kind.__name__.lower(): kind for kind in _KINDS}

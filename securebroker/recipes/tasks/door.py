@@ -1,0 +1,51 @@
+"""Who gets into `listen` and `serve` under TLS: those that a broker with the same trust store and CRL would let in."""
+
+import os
+import ssl
+import time
+from pathlib import Path
+
+from ...config.settings import PROTOCOLS
+from ...errors import ConfigError
+from ...logs import log
+from ...security.ciphers import FOR_CLIENTS
+from ...security.contexts import server_context
+from ...security.keystores import Password, parse, read_key_pair, read_trusted
+from ...security.pem import UNREADABLE, is_issued_by, parse_certificate
+from ...security.trust import Crl, TrustStore, issuer_link, issuers_shown, judge, link_of, read_crls
+
+
+class Door:
+    def __init__(self, ca: Path, cert: Path, key: Path | None, password: str | None) -> None:
+        """Raises ConfigError."""
+        ca, secret = Path(ca), Password(password, "key_pass=")
+        pair, trusted = read_key_pair(Path(cert), key and Path(key), secret), read_trusted(ca, secret)
+        self.context = server_context(pair, trusted, PROTOCOLS, FOR_CLIENTS, needs_certificate=True)
+        self._store = TrustStore(
+            [parse(der, ca) for der in trusted],
+            lambda entry: any(own != entry and is_issued_by(own, entry) for own in pair.chain),
+        )
+        self._crl_path, self._crl_stamp = ca.with_name("crl.pem"), (0, 0)
+        self._crls: list[Crl] = []
+        self._read_crls()
+
+    def _read_crls(self) -> None:
+        if os.path.exists(self._crl_path):
+            status = self._crl_path.stat()
+            if (stamp := (status.st_ino, status.st_mtime_ns)) != self._crl_stamp:
+                self._crls, self._crl_stamp = read_crls(self._crl_path, self._store), stamp
+
+    def objection_to(self, tls: ssl.SSLObject) -> str | None:
+        try:
+            self._read_crls()
+        except (ConfigError, OSError) as error:
+            log.warning("kept the last good revocation list: %s", error)
+        try:
+            chain = (
+                link_of(parse_certificate(tls.getpeercert(True) or b"")),
+                *map(issuer_link, issuers_shown(tls) or ()),
+            )
+        except UNREADABLE:
+            return "its certificate is malformed"
+        found = judge(chain, self._store, self._crls, time.time())
+        return found and f"its certificate {found.cause}"

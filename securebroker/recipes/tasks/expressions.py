@@ -1,0 +1,68 @@
+"""JMESPath on events. The library's interpreter is slow, so the commonest parts become plain functions."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from jmespath.exceptions import JMESPathError, JMESPathTypeError
+from jmespath.functions import Functions
+from jmespath.visitor import TreeInterpreter
+
+from ...constraints.where import is_true, parse_expression
+from ...errors import did_you_mean
+from ...logs import quoted
+from ..events import BadEvent
+
+Evaluate = Callable[[Any], Any]
+
+_interpret = TreeInterpreter().visit
+
+
+def expression(text: str) -> Evaluate:
+    """Raises ValueError. The function raises BadEvent."""
+    tree, parts = parse_expression(text)
+    known = Functions.FUNCTION_TABLE
+    for call in (part for part in parts if part["type"] == "function_expression"):
+        if (name := call["value"]) not in known:
+            raise ValueError(f"JMESPath has no function {quoted(name)}; {did_you_mean(name, known)}")
+        wanted, given = known[name]["signature"], len(call["children"])
+        if given < len(wanted) or (given > len(wanted) and not wanted[-1].get("variadic")):
+            raise ValueError(f"{name} takes {len(wanted)} argument{'s' * (len(wanted) != 1)}, and is given {given}")
+    return _compile(tree)
+
+
+def _compile(node: Any) -> Evaluate:
+    match node:
+        case {"type": "field", "value": name}:
+            return lambda value: value.get(name) if isinstance(value, dict) else None
+        case {"type": "subexpression", "children": [first, *rest]} if rest:
+            head, tail = _compile(first), _compile(node | {"children": rest} if rest[1:] else rest[0])
+            return lambda value: tail(head(value))
+        case {
+            "type": "comparator",
+            "value": "eq" | "ne" as kind,
+            "children": [left, {"type": "literal", "value": str(text)}],
+        }:
+            get = _compile(left)
+            return (lambda value: get(value) == text) if kind == "eq" else (lambda value: get(value) != text)
+        case {"type": "and_expression" | "or_expression" as kind, "children": [left, right]}:
+            one, other, settles = _compile(left), _compile(right), kind == "or_expression"
+            return lambda value: found if is_true(found := one(value)) is settles else other(value)
+        case {"type": "multi_select_dict", "children": pairs}:
+            getters = {pair["value"]: _compile(pair["children"][0]) for pair in pairs}
+            return lambda value: None if value is None else {key: get(value) for key, get in getters.items()}
+        case _:
+            return partial(_slowly, node)
+
+
+def _slowly(node: Any, value: Any) -> Any:
+    """The library's errors quote the event, so they are worded anew."""
+    try:
+        return _interpret(node, value)
+    except JMESPathTypeError as error:
+        wanted = " or ".join(map(str, error.expected_types))
+        raise BadEvent(f"{error.function_name}() takes {wanted}, and got {error.actual_type}") from None
+    except TypeError:
+        raise BadEvent("it compares text with a number; see to_number(), or numbers= of csv") from None
+    except (JMESPathError, ValueError, ArithmeticError):
+        raise BadEvent("the expression makes no sense of it") from None

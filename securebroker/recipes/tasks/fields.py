@@ -1,0 +1,70 @@
+"""Changing the fields of an event by their paths, such as card.number, and leaving the original as it is."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ...logs import log, printable, quoted
+from ..events import BadEvent, as_json
+
+REMOVE: Any = object()
+"""What a change returns to have the field left out."""
+
+
+class Fields:
+    """A path goes into every item of a list on its way, and also finds a name that holds dots."""
+
+    def __init__(self, paths: Sequence[str], change: Callable[[Any], Any]) -> None:
+        for path in paths:
+            if not all(path.split(".")) or set(path) & set("[]*,"):
+                raise ValueError(f"{quoted(path)} is not a field; write each as a word, such as password card.number")
+        self._change = change
+        self._root = _steps({path: path for path in paths})
+        self._unseen = dict.fromkeys(paths)
+
+    def edit(self, value: Any) -> Any:
+        """Text is parsed first, as it could hold the fields. Raises BadEvent."""
+        if type(value) is not dict:
+            value = as_json(value.encode() if isinstance(value, str) else value)
+            if isinstance(value, list):
+                return [self.edit(item) if item != "" else item for item in value]
+            if not isinstance(value, dict):
+                raise BadEvent("it is not a JSON object, or a list of them")
+        return self._edit(value, self._root)
+
+    def _edit(self, value: Any, steps: "list[_Step]") -> Any:
+        if isinstance(value, list):
+            return [self._edit(item, steps) for item in value]
+        if not isinstance(value, dict):
+            return value
+        value = dict(value)
+        for name, path, further in steps:
+            if name not in value:
+                continue
+            if path is None:
+                value[name] = self._edit(value[name], further)
+                continue
+            self._unseen.pop(path, None)
+            if (changed := self._change(value[name])) is REMOVE:
+                del value[name]
+            else:
+                value[name] = changed
+        return value
+
+    def warn_of_unseen(self, label: str) -> None:
+        """A misspelt field would let through what was to be hidden."""
+        for path in self._unseen:
+            log.warning("%s: no event had the field %s", printable(label), quoted(path))
+
+
+_Step = tuple[str, str | None, list["_Step"]]
+"""A name, and either the path that ends there or the steps after it."""
+
+
+def _steps(rests: dict[str, str]) -> list[_Step]:
+    """`rests` has what is left of each path, and the whole of it."""
+    deeper: dict[str, dict[str, str]] = {}
+    for rest, path in rests.items():
+        for at in (index for index, char in enumerate(rest) if char == "."):
+            deeper.setdefault(rest[:at], {})[rest[at + 1 :]] = path
+    inner: list[_Step] = [(name, None, _steps(each)) for name, each in deeper.items()]
+    return [*inner, *((rest, path, []) for rest, path in rests.items())]

@@ -1,0 +1,200 @@
+"""Files, pipes and terminals."""
+
+import asyncio
+import codecs
+import io
+import os
+import stat
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from ...config.text import encoding_of
+from ...errors import ConfigError, SecureBrokerError
+from ...logs import printable, quoted
+from ..events import Event, as_bytes, as_line
+from ..runner import Halt
+from ..task import Task
+from .lines import MAX_LINE, READ_BYTES, LineSource
+
+T = TypeVar("T")
+
+_NOT_TEXT = {
+    b"\x1f\x8b": "compressed; pipe it through zcat into 'read -'",
+    b"PK\x03\x04": "a workbook or a ZIP archive; save it as CSV",
+    b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
+}
+
+
+class File:
+    """A pipe or a terminal can block for ever, so it is used from a thread that nobody has to wait for."""
+
+    def __init__(self, path: str | Path, standard: int) -> None:
+        self.is_standard = str(path) == "-"
+        self.name = ("<stdin>", "<stdout>")[standard] if self.is_standard else str(path)
+        self.is_regular = False
+        self.descriptor = standard
+
+    async def open(self, flags: int, shared: dict[object, Any]) -> os.stat_result:
+        with self.reporting("open", ConfigError):
+            if not self.is_standard:
+                self.descriptor = await _aside(partial(os.open, self.name, flags | getattr(os, "O_BINARY", 0), 0o666))
+            status = os.fstat(self.descriptor)
+        self.is_regular = stat.S_ISREG(status.st_mode)
+        key = status.st_dev, status.st_ino
+        if self.is_regular and shared.setdefault(("use", key), flags) != flags:
+            raise ConfigError(f"the recipe both reads and writes {self.name}; write to another file")
+        if self.descriptor == 0 and shared.setdefault("standard input", self) is not self:
+            raise ConfigError("standard input is read twice; use fork")
+        self.turn: asyncio.Lock = shared.setdefault(("turn", key), asyncio.Lock())  # keeps writers' lines whole
+        return status
+
+    async def use(self, verb: str, call: Callable[[], T]) -> T:
+        with self.reporting(verb, SecureBrokerError):
+            return call() if self.is_regular else await _aside(call)
+
+    @contextmanager
+    def reporting(self, verb: str, kind: type[SecureBrokerError]) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if isinstance(error, BrokenPipeError) and self.is_standard:
+                raise Halt from None
+            name = self.name if self.is_standard else Path(self.name).absolute()
+            raise kind(f"cannot {verb} {name}: {error.strerror}") from None
+
+    def close(self) -> None:
+        if self.descriptor > 2:
+            os.close(self.descriptor)
+
+
+async def _aside(call: Callable[[], T]) -> T:
+    future: Future[T] = Future()
+
+    def work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(call())
+            except OSError as error:
+                future.set_exception(error)
+
+    threading.Thread(target=work, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+class Read(LineSource):
+    """The lines of a file, or with - of standard input."""
+
+    def __init__(self, file: str | Path, *, encoding: str | None = None, max_line: str = MAX_LINE) -> None:
+        super().__init__(max_line)
+        try:
+            b"1234".decode(encoding or "utf-8", "ignore")
+        except LookupError:
+            raise ValueError(f"unknown encoding {quoted(encoding or '')}; write one such as cp1252") from None
+        self._file, self._encoding = File(file, 0), encoding
+
+    async def open(self) -> None:
+        status = await self._file.open(os.O_RDONLY, self.stage.shared)
+        if stat.S_ISDIR(status.st_mode):
+            raise ConfigError(f"{self._file.name} is a folder; name a file in it")
+        if self._file.is_regular:
+            self.progress = 0, status.st_size
+
+    async def run(self) -> None:
+        lines, read = self.splitter(self._file.name), partial(os.read, self._file.descriptor, READ_BYTES)
+        data = await self._file.use("read", read)
+        recode = self._recoder(data)
+        try:
+            while data:
+                self.progress = self.progress and (self.progress[0] + len(data), self.progress[1])
+                await self.emit_lines(lines.split(recode(data)))
+                data = await self._file.use("read", read)
+                await asyncio.sleep(0)
+        except asyncio.CancelledError:
+            if not self._file.is_regular:  # a file still has the line
+                await self.end(lines, "the recipe was stopped")
+            raise
+        await self.emit_lines(lines.split(recode(b"")))
+        await self.end(lines)
+        self.progress = self.progress and (self.progress[0], self.progress[0])
+
+    def _recoder(self, start: bytes) -> Callable[[bytes], bytes]:
+        """To UTF-8, with lines that end in LF."""
+        for mark, cause in _NOT_TEXT.items():
+            if start.startswith(mark):
+                raise ConfigError(f"{self._file.name} is {cause}")
+        encoding = self._encoding or encoding_of(start)
+        sample = start.decode(encoding, "ignore")
+        ends_in_cr = sample.count("\r") > 2 * sample.count("\n") + 1
+        if encoding == "utf-8" and not ends_in_cr:
+            return lambda data: data
+        decoder = codecs.getincrementaldecoder(encoding)(_UNDECODED)
+        decode = io.IncrementalNewlineDecoder(decoder, translate=True).decode if ends_in_cr else decoder.decode
+        return lambda data: decode(data, not data).encode(errors="surrogateescape")
+
+    async def close(self) -> None:
+        self._file.close()
+
+
+# What cannot be decoded comes out as a byte that is not UTF-8, so that its line is bad wherever it is read as text.
+_UNDECODED = "securebroker.undecoded"
+codecs.register_error(_UNDECODED, lambda error: ("\udcff", cast(UnicodeDecodeError, error).end))
+
+
+class Write(Task):
+    """A line for each event, added to a file, or with - to standard output."""
+
+    outputs = ()
+
+    def __init__(self, file: str | Path, *, replace: bool = False) -> None:
+        self._file, self._replaces = File(file, 1), replace
+        self._has_begun = self.is_terminal = False
+
+    async def open(self) -> None:
+        await self._file.open(os.O_WRONLY | os.O_CREAT | os.O_APPEND, self.stage.shared)
+        self.is_terminal = os.isatty(self._file.descriptor)
+
+    async def take(self, events: list[Event], port: str) -> None:
+        events, lines = await self.sift(events, _for_a_terminal if self.is_terminal else as_line)
+        if lines:
+            await self._write(b"\n".join([*lines, b""]))
+        if self._file.is_regular and any(event.ticket for event in events):  # the broker is about to forget them
+            with self._file.reporting("write", SecureBrokerError):
+                await asyncio.to_thread(os.fsync, self._file.descriptor)
+        self.counts.out += len(lines)
+
+    async def finish(self) -> None:
+        await self._write(b"")
+
+    async def _write(self, data: bytes) -> None:
+        def write() -> None:
+            left = memoryview(self._begin() + data)
+            while left:
+                left = left[os.write(self._file.descriptor, left) :]
+
+        async with self._file.turn:
+            await self._file.use("write", write)
+
+    def _begin(self) -> bytes:
+        """Not in `open`, so that a recipe which cannot start changes nothing. Ends a line that a crash has left."""
+        file, has_begun, self._has_begun = self._file, self._has_begun, True
+        if has_begun or file.is_standard or not file.is_regular:
+            return b""
+        if self._replaces:
+            os.ftruncate(file.descriptor, 0)
+        with suppress(OSError), Path(file.name).open("rb") as old:  # it may be empty, or not ours to read
+            old.seek(-1, os.SEEK_END)
+            return b"" if old.read(1) == b"\n" else b"\n"
+        return b""
+
+    async def close(self) -> None:
+        self._file.close()
+
+
+def _for_a_terminal(value: object) -> bytes:
+    text = as_bytes(value).decode(errors="backslashreplace")
+    return printable(text, len(text)).encode()

@@ -1,0 +1,130 @@
+"""Lines that come over TCP."""
+
+import asyncio
+import random
+from pathlib import Path
+
+from ...client.endpoint import make_endpoint
+from ...config.settings import format_address
+from ...config.switches import parse_address
+from ...errors import SecureBrokerError
+from ...logs import log, printable
+from ...loops import probe_when_idle
+from . import sockets
+from .lines import MAX_LINE, READ_BYTES, LineSource
+from .sockets import HANDSHAKE_S, MAX_PEERS, Peer, Port, TlsFiles, cause_of
+
+FIRST_BACKOFF_S = 0.1
+MAX_BACKOFF_S = 10.0
+STEADY_S = 1.0  # a connection that is lost sooner does not reset the backoff
+
+
+class Inlet(LineSource):
+    async def drain(self, peer: Peer) -> str | None:
+        """Takes lines until the connection ends. Returns why, unless the peer closed it."""
+        lines, fault = self.splitter(peer.name), "the recipe was stopped"
+        try:
+            while data := await peer.reader.read(READ_BYTES):
+                await self.emit_lines(lines.split(data))
+            fault = ""
+        except OSError as error:
+            fault = f"the connection broke: {cause_of(error)}"
+        finally:
+            await self.end(lines, fault)
+        return fault or None
+
+
+class Listen(Inlet):
+    """The lines of all the producers that connect to a port."""
+
+    def __init__(
+        self,
+        port: str | int,
+        *,
+        ca: Path | None = None,
+        cert: Path | None = None,
+        key: Path | None = None,
+        key_pass: str | None = None,
+        max_line: str = MAX_LINE,
+        max_peers: int = MAX_PEERS,
+    ) -> None:
+        super().__init__(max_line)
+        self._port = Port(port, TlsFiles(ca, cert, key, key_pass), max_peers)
+
+    async def open(self) -> None:
+        self._port.open(self.label)
+
+    async def run(self) -> None:
+        try:
+            await self._port.accept(self._attend)
+        finally:
+            self._port.close()
+
+    async def _attend(self, peer: Peer) -> None:
+        if fault := await self.drain(peer):
+            self._port.faults.warning("%s: %s: %s", printable(self.label), peer.name, fault)
+        else:  # under TLS, this says goodbye
+            peer.writer.close()
+
+    async def close(self) -> None:
+        self._port.close()
+
+
+class Connect(Inlet):
+    """The lines that a server sends. It connects again for ever, unless once=true."""
+
+    def __init__(
+        self,
+        address: str,
+        *,
+        once: bool = False,
+        ca: Path | None = None,
+        cert: Path | None = None,
+        key: Path | None = None,
+        key_pass: str | None = None,
+        max_line: str = MAX_LINE,
+    ) -> None:
+        super().__init__(max_line)
+        self._name, self._is_once = format_address(*parse_address(address)), once
+        self._files = TlsFiles(ca, cert, key, key_pass)
+
+    async def open(self) -> None:
+        files = self._files
+        url = f"{'mqtts' if any(files) else 'mqtt'}://{self._name}"
+        self._endpoint = make_endpoint(url, files.ca, files.cert, files.key, None, files.password())
+
+    async def run(self) -> None:
+        clock, backoff_s, told = asyncio.get_running_loop().time, FIRST_BACKOFF_S, None
+        while True:
+            try:
+                peer = await self._dial()
+            except OSError as error:
+                fault: str | None = f"cannot connect: {cause_of(error)}"
+            else:
+                began = clock()
+                if told != "the server closed the connection":
+                    log.info("%s: connected", printable(self.label))
+                try:
+                    fault = await self.drain(peer)
+                finally:
+                    peer.writer.transport.abort()
+                if clock() - began > STEADY_S:
+                    backoff_s, told = FIRST_BACKOFF_S, None
+            if self._is_once and fault:
+                raise SecureBrokerError(fault)
+            if self._is_once:
+                return
+            if (fault := fault or "the server closed the connection") != told:
+                log.warning("%s: %s; trying again", printable(self.label), told := fault)
+            await asyncio.sleep(random.uniform(backoff_s / 2, backoff_s))
+            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
+
+    async def _dial(self) -> Peer:
+        where = self._endpoint
+        async with asyncio.timeout(HANDSHAKE_S):
+            reader, writer = await asyncio.open_connection(where.host, where.port, ssl=where.context, limit=READ_BYTES)
+        if where.pins and writer.get_extra_info("ssl_object").getpeercert(True) not in where.pins:
+            writer.transport.abort()
+            raise ConnectionError("its certificate is not the one in ca=")
+        probe_when_idle(writer.get_extra_info("socket"), *sockets.KEEP_ALIVE)
+        return Peer(self._name, reader, writer)

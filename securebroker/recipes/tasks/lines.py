@@ -1,0 +1,80 @@
+"""Dividing a stream into lines, in bounded memory."""
+
+from codecs import BOM_UTF8
+from itertools import count, repeat
+
+from ...config.units import parse_size
+from ..events import Event, Origin
+from ..task import Task
+
+READ_BYTES = 64 * 1024  # the lines of one read go through the recipe together
+MAX_LINE = "1MiB"  # a longer line is a bad event, unless max_line= allows it
+KEPT_BYTES = 200  # of such a line, for the output `bad`
+
+
+class Splitter:
+    """Of one file or connection. No I/O."""
+
+    def __init__(self, name: str, max_bytes: int) -> None:
+        self.origin = Origin(name)
+        self._max_bytes = max_bytes
+        self._partial = bytearray()
+        self._number = 1
+
+    def split(self, data: bytes) -> list[Event]:
+        """The lines that `data` completes, without their ends. One that is too long is cut, and still too long."""
+        *lines, rest = data.split(b"\n")
+        if lines:
+            self._add(lines[0])
+            lines[0], self._partial = bytes(self._partial), bytearray()
+            if b"\r" in data or lines[0].endswith(b"\r"):
+                lines = [line.removesuffix(b"\r") for line in lines]
+            if b"\xef" in data or lines[0].startswith(BOM_UTF8):  # files that were joined have one each
+                lines = [line.removeprefix(BOM_UTF8) for line in lines]
+        self._add(rest)
+        events = list(map(Event, lines, repeat(self.origin), count(self._number)))
+        self._number += len(lines)
+        return events
+
+    def _add(self, piece: bytes) -> None:
+        """Keeps enough of a line to show that it is too long, whatever is taken off its ends."""
+        self._partial += piece[: self._max_bytes + len(BOM_UTF8) + 2 - len(self._partial)]
+
+    def finish(self) -> list[Event]:
+        """The last line, if it lacks its end."""
+        is_empty = bytes(self._partial) in (b"", b"\x1a", BOM_UTF8)  # DOS ends a file with that character
+        return [] if is_empty else self.split(b"\n")
+
+
+class LineSource(Task):
+    inputs = ()
+
+    def __init__(self, max_line: str) -> None:
+        self._max_bytes = parse_size(str(max_line))
+
+    def splitter(self, name: str) -> Splitter:
+        return Splitter(name, self._max_bytes)
+
+    async def emit_lines(self, events: list[Event]) -> None:
+        limit = self._max_bytes
+        if long := [event for event in events if len(event.value) > limit]:
+            events = [event for event in events if len(event.value) <= limit]
+        reason = f"the line is over {limit} bytes; see max_line="
+        await self.hand_over(events, [(event.with_value(event.value[:KEPT_BYTES]), reason) for event in long])
+
+    async def hand_over(self, events: list[Event], bad: list[tuple[Event, str]]) -> None:
+        try:
+            await self.emit(events)
+        finally:  # also if the source is stopped meanwhile
+            await self.refuse(bad)
+
+    async def end(self, lines: Splitter, cut_off_by: str | None = None) -> None:
+        """A last line with no end is an event if its stream ended in order, and a bad one otherwise."""
+        last = lines.finish()
+        try:
+            if cut_off_by:
+                await self.refuse([(event, f"the line was cut off, as {cut_off_by}") for event in last])
+            else:
+                await self.emit_lines(last)
+        finally:
+            lines.origin.has_ended = True

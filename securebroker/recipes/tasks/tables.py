@@ -1,0 +1,213 @@
+"""CSV as spreadsheets save it. Each file, connection and message is a table of its own."""
+
+import csv
+import math
+import re
+from codecs import BOM_UTF8
+from collections import Counter
+from collections.abc import Iterator
+from itertools import zip_longest
+from typing import Any, Literal, NamedTuple
+
+from ...errors import did_you_mean
+from ...logs import quoted
+from ..events import BadEvent, Event, Origin, as_bytes, as_text
+from ..task import Task
+
+MAX_ROW_BYTES = 2**20  # of a row that has several lines; a longer one is a bad event
+MAX_TABLES = 4096  # beyond this, those whose streams have ended are forgotten
+DELIMITERS = ",;\t|"
+
+_HINT = re.compile(r'"?sep=(.)"?', re.IGNORECASE)
+_NUMBER = re.compile(r"[+-]?(?:[0-9]+(\.[0-9]*)?|(\.[0-9]+))([eE][+-]?[0-9]{1,3})?")
+_OPEN_QUOTE = "unexpected end of data"
+_HEADER_ADVICE = "if the header is further down, give skip=; to name the columns yourself, columns= and skip=1"
+
+
+class Format(NamedTuple):
+    delimiter: str | None
+    columns: list[str] | None
+    skip: int
+    pads: bool
+    numbers: list[str]
+    decimal: str
+
+
+Outcome = tuple[Event, dict[str, Any] | BadEvent]
+"""A row as it was written, and what it came to."""
+
+
+class Table:
+    """No I/O."""
+
+    def __init__(self, form: Format) -> None:
+        self._form = form
+        self._delimiter, self._names, self._to_skip = form.delimiter, form.columns, form.skip
+        self._header: list[str] | None = None
+        self._problem = None if form.columns is None else self._problem_of(form.columns)
+        self._pending: list[Event] = []
+        self._pending_bytes = 0
+
+    def feed(self, line: Event) -> Iterator[Outcome]:
+        """`line` has bytes."""
+        if self._to_skip:
+            self._to_skip -= 1
+            return
+        if self._pending and line.line > self._pending[-1].line + 1:
+            yield from self.end("a line within its quotes is missing")
+        is_open = self._ends_in_quotes(line.value)
+        self._pending.append(line)
+        self._pending_bytes += len(line.value) + 1
+        if is_open:
+            if self._pending_bytes > MAX_ROW_BYTES:
+                yield from self.end(f"a quote is not closed within {MAX_ROW_BYTES} bytes")
+            return
+        whole = self._take_pending()
+        try:
+            if (record := self._record(as_text(whole.value))) is not None:
+                yield whole, record
+        except BadEvent as error:
+            if self._names is None:  # or the next row would pass for the header
+                self._names, self._problem = [], f"the header on line {whole.line} is bad: {error}"
+            yield whole, error
+
+    def end(self, cause: str = "a quote is never closed") -> Iterator[Outcome]:
+        if self._pending:
+            last = self._pending[-1].line
+            yield self._take_pending(), BadEvent(f"{cause}, so the row takes in all up to line {last}")
+
+    def _take_pending(self) -> Event:
+        lines, self._pending, self._pending_bytes = self._pending, [], 0
+        return lines[0].with_value(b"\n".join(line.value for line in lines)) if lines[1:] else lines[0]
+
+    def _ends_in_quotes(self, line: bytes) -> bool:
+        if b'"' not in line:
+            return bool(self._pending)
+        text = '"' * bool(self._pending) + line.decode(errors="replace")
+        for delimiter in self._delimiter or DELIMITERS:
+            try:
+                _cells(text, delimiter, strict=True)
+            except csv.Error as error:
+                if str(error) == _OPEN_QUOTE:
+                    return True
+        return False
+
+    def _record(self, text: str) -> dict[str, Any] | None:
+        """None for a line that is no row."""
+        if self._delimiter is None or self._names is None:
+            if hint := _HINT.fullmatch(text.strip(" ")):
+                self._delimiter = self._delimiter or hint[1]
+            if hint or not text.strip(DELIMITERS + ' "'):
+                return None
+        try:
+            self._delimiter = self._delimiter or _guess(text)
+            cells = _cells(text, self._delimiter)
+        except csv.Error:
+            raise BadEvent("it is not CSV: a line break is outside quotes, or a cell is too long") from None
+        if not "".join(cells).strip() or cells == self._header:  # files that were joined have a header each
+            return None
+        if self._names is None:
+            self._header, self._names = cells, [cell.strip() for cell in cells]
+            self._problem = self._problem_of(self._names)
+            return None
+        return self._named(cells, self._names)
+
+    def _problem_of(self, names: list[str]) -> str | None:
+        if twice := next((name for name, count in Counter(filter(None, names)).items() if count > 1), None):
+            return f"two columns are named {quoted(twice, 40)}; {_HEADER_ADVICE}"
+        if unknown := next((name for name in self._form.numbers if name not in names), None):
+            guess = did_you_mean(unknown, names)
+            return f"no column is named {quoted(unknown)}; {guess if guess.endswith('?') else _HEADER_ADVICE}"
+        return None
+
+    def _named(self, cells: list[str], names: list[str]) -> dict[str, Any]:
+        if self._problem:
+            raise BadEvent(self._problem)
+        cells += [""] * (len(names) - len(cells)) * self._form.pads
+        if len(cells) < len(names) and any(names[len(cells) :]):
+            raise BadEvent(f"it has {len(cells)} of the {len(names)} cells that the header names; see pad=")
+        record: dict[str, Any] = dict(zip(names, cells, strict=False))
+        if "" in record or len(cells) > len(names):
+            record.pop("", None)
+            for column, (name, cell) in enumerate(zip_longest(names, cells), 1):
+                if cell and not name:
+                    raise BadEvent(f"column {column} has a value and no name; {_HEADER_ADVICE}")
+        for name in self._form.numbers:
+            record[name] = _number(name, record[name].strip(), self._form.decimal)
+        return record
+
+
+def _cells(text: str, delimiter: str, *, strict: bool = False) -> list[str]:
+    if '"' not in text and f"{delimiter} " not in text and not text.startswith(" "):
+        return text.split(delimiter)
+    return next(csv.reader([text], delimiter=delimiter, skipinitialspace=True, strict=strict))
+
+
+def _guess(header: str) -> str:
+    outside_quotes = re.sub('"[^"]*"', "", header)
+    counts = sorted(((outside_quotes.count(each), each) for each in DELIMITERS), key=lambda pair: -pair[0])
+    if counts[0][0] == counts[1][0] > 0:
+        raise BadEvent(f"{counts[0][1]!r} and {counts[1][1]!r} could each divide it; give delimiter=")
+    return counts[0][1]
+
+
+def _number(name: str, text: str, decimal: str) -> int | float | None:
+    if not text:
+        return None
+    found = _NUMBER.fullmatch(text.translate({ord(","): ".", ord("."): ","}) if decimal == "," else text)
+    if not found or len(text) > 300 or not math.isfinite(float(found[0])):
+        raise BadEvent(f"{quoted(name)} is not a plain number with {decimal!r} before its decimals; see decimal=")
+    return float(found[0]) if any(found.groups()) else int(found[0])
+
+
+class Csv(Task):
+    """Makes an object of each row of a table, named by its header. Cells stay text, except those in numbers=."""
+
+    def __init__(
+        self,
+        *,
+        delimiter: str | None = None,
+        columns: str | None = None,
+        skip: int = 0,
+        pad: bool = False,
+        numbers: str = "",
+        decimal: Literal[".", ","] = ".",
+    ) -> None:
+        delimiter = "\t" if delimiter in ("tab", "\\t") else delimiter
+        if delimiter is not None and (len(delimiter) != 1 or delimiter in '" \r\n'):
+            raise ValueError('a delimiter is one character, as in delimiter=";", or tab')
+        names = None if columns is None else [name.strip() for name in columns.split(",")]
+        self._form = Format(delimiter, names, skip, pad, [*filter(None, map(str.strip, numbers.split(",")))], decimal)
+        self._tables: dict[Origin, Table] = {}
+
+    async def open(self) -> None:
+        csv.field_size_limit(max(csv.field_size_limit(), 2 * MAX_ROW_BYTES))
+
+    async def take(self, events: list[Event], port: str) -> None:
+        outcomes: list[Outcome] = []
+        for event in events:
+            before = len(outcomes)
+            outcomes += self._feed(event) if event.line else self._whole(event)
+            self.counts.dropped += len(outcomes) == before
+        if len(self._tables) > MAX_TABLES:
+            for origin in [origin for origin in self._tables if origin.has_ended][: MAX_TABLES // 4]:
+                outcomes += self._tables.pop(origin).end()
+        await self._pass_on(outcomes)
+
+    def _feed(self, event: Event) -> Iterator[Outcome]:
+        if (table := self._tables.get(event.origin)) is None:
+            table = self._tables[event.origin] = Table(self._form)
+        return table.feed(event if type(event.value) is bytes else event.with_value(as_bytes(event.value)))
+
+    def _whole(self, event: Event) -> Iterator[Outcome]:
+        table = Table(self._form)
+        for number, line in enumerate(as_bytes(event.value).removeprefix(BOM_UTF8).splitlines(), 1):
+            yield from table.feed(Event(line, event.origin, number, event.ticket))
+        yield from table.end()
+
+    async def finish(self) -> None:
+        await self._pass_on([outcome for table in self._tables.values() for outcome in table.end()])
+
+    async def _pass_on(self, outcomes: list[Outcome]) -> None:
+        await self.refuse([(row, str(outcome)) for row, outcome in outcomes if isinstance(outcome, BadEvent)])
+        await self.emit([row.with_value(outcome) for row, outcome in outcomes if isinstance(outcome, dict)])

@@ -1,0 +1,84 @@
+"""Recipes in the test's own process, and as real ones."""
+
+import json
+import re
+import socket
+import subprocess
+from pathlib import Path
+
+from securebroker import recipes
+
+from .programs import SECUREBROKER
+from .waiting import PATIENCE_S, wait_until
+
+
+def through(pipeline, content, book="", **options):
+    """The lines that `pipeline` makes of a file, and the accounts of its bad events."""
+    Path("in").write_bytes(content.encode() if isinstance(content, str) else content)
+    whole = (
+        f"{book}\nwhole {{ {'' if pipeline.startswith('read') else 'read in |'} {pipeline} | write out replace=true }}"
+    )
+    recipes.run(recipes.parse("whole bad=@bad; @bad | write bad replace=true", whole), **options)
+    return Path("out").read_bytes().decode().split("\n")[:-1], [*map(json.loads, Path("bad").read_bytes().splitlines())]
+
+
+def counts(summary):
+    return {label: (each.taken, each.out, each.dropped, each.bad) for label, each in summary.tasks}
+
+
+class RecipeProcess:
+    def __init__(self, *words, **options):
+        self._log = Path(f"recipe-{len(list(Path().glob('recipe-*.log')))}.log")
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen([*SECUREBROKER, "run", "--json", *map(str, words)], stderr=log, **options)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def expect(self, pattern):
+        return wait_until(lambda: re.search(pattern, self.log), f"{pattern} in {self._log.absolute()}")
+
+    def port(self, task):
+        return int(self.expect(rf"{task} \S+: listening on 127.0.0.1:(\d+)\n")[1])
+
+    def stop(self):
+        self.process.terminate()
+        return self.wait()
+
+    def wait(self):
+        """The exit code, and in, out, dropped and bad by task."""
+        code = self.process.wait(PATIENCE_S)
+        assert "Traceback" not in self.log, self.log
+        rows = [json.loads(line) for line in self.log.splitlines() if line.startswith("{")]
+        return code, {row.pop("task").split()[0]: tuple(row.values()) for row in rows}
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class LinePeer:
+    def __init__(self, port, tls=None):
+        sock = socket.create_connection(("127.0.0.1", port), PATIENCE_S)
+        self.sock = tls.wrap_socket(sock, server_hostname="localhost") if tls else sock
+        self.file = self.sock.makefile("rb")
+
+    def read(self, count, *, acks=False):
+        lines = []
+        for _ in range(count):
+            lines.append(self.file.readline().decode().removesuffix("\n"))
+            self.sock.sendall(b"ok\n" * acks)
+        return lines
+
+    def close(self):
+        self.file.close()
+        self.sock.close()
+
+
+def lines_of(name):
+    return Path(name).read_text().splitlines() if Path(name).exists() else []
+
+
+def numbered(count, start=0):
+    return [str(n) for n in range(start, count)]
