@@ -50,6 +50,7 @@ SHA = hashlib.sha256(b"x").hexdigest()
         ("scrub p c.n", '{"p":1,"c":{"n":2,"k":3},"c.n":4,"x":{"p":5}}', ['{"c":{"k":3},"x":{"p":5}}']),
         ("scrub c.n", '[{"c":[{"n":1},[{"n":2}],3]}]\n{"c":null}', ['[{"c":[{},[{}],3]}]', '{"c":null}']),
         ("scrub p", '{"p":1,"p":2,"\\u0070":3}', ["{}"]),
+        ("csv | scrub card.password", "Card.Password,n\nx,1", ['{"n":"1"}']),
         ("batch 2 | scrub p", '{"p":1}\n{"p":2,"q":3}', ['[{},{"q":3}]']),
         ("hash", "x", [SHA]),
         ("hash sha512", "x", [hashlib.sha512(b"x").hexdigest()]),

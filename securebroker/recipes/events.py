@@ -1,5 +1,6 @@
 """What flows through a recipe, and how its value is read as bytes, text or JSON."""
 
+import re
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -101,6 +102,7 @@ def as_json(value: Any) -> Any:
         as_text(value)
         is_a_piece = value.rstrip().endswith((b"[", b"{", b","))
         advice = "; each line must be one whole value, as 'jq -c' writes them" * is_a_piece
+        advice = "; it has no NaN or Infinity, so write null" if re.search(rb"[:,\[]\s*-?(NaN|Inf)", value) else advice
         raise BadEvent(f"it is not JSON ({str(error).removeprefix('JSON is malformed: ')}){advice}") from None
 
 

@@ -1,7 +1,7 @@
 """Changing the fields of an event by their paths, such as card.number, and leaving the original as it is."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...logs import log, printable, quoted
 from ..events import BadEvent, as_json
@@ -10,15 +10,21 @@ REMOVE: Any = object()
 """What a change returns to have the field left out."""
 
 
+class _Step(NamedTuple):
+    path: str | None
+    """The one that ends at this name."""
+    further: dict[str, "_Step"]
+
+
 class Fields:
-    """A path goes into every item of a list on its way, and also finds a name that holds dots."""
+    """A path goes into every item of a list on its way, and finds a name in any case, or that holds dots."""
 
     def __init__(self, paths: Sequence[str], change: Callable[[Any], Any]) -> None:
         for path in paths:
             if not all(path.split(".")) or set(path) & set("[]*,"):
                 raise ValueError(f"{quoted(path)} is not a field; write each as a word, such as password card.number")
         self._change = change
-        self._root = _steps({path: path for path in paths})
+        self._root = _steps({path.lower(): path for path in paths})
         self._unseen = dict.fromkeys(paths)
 
     def edit(self, value: Any) -> Any:
@@ -31,24 +37,22 @@ class Fields:
                 raise BadEvent("it is not a JSON object, or a list of them")
         return self._edit(value, self._root)
 
-    def _edit(self, value: Any, steps: "list[_Step]") -> Any:
+    def _edit(self, value: Any, steps: dict[str, _Step]) -> Any:
         if isinstance(value, list):
             return [self._edit(item, steps) for item in value]
         if not isinstance(value, dict):
             return value
-        value = dict(value)
-        for name, path, further in steps:
-            if name not in value:
-                continue
+        edited = dict(value)
+        for name in [name for name in value if name.lower() in steps]:
+            path, further = steps[name.lower()]
             if path is None:
-                value[name] = self._edit(value[name], further)
+                edited[name] = self._edit(value[name], further)
                 continue
             self._unseen.pop(path, None)
-            if (changed := self._change(value[name])) is REMOVE:
-                del value[name]
-            else:
-                value[name] = changed
-        return value
+            edited[name] = self._change(value[name])
+            if edited[name] is REMOVE:
+                del edited[name]
+        return edited
 
     def warn_of_unseen(self, label: str) -> None:
         """A misspelt field would let through what was to be hidden."""
@@ -56,15 +60,11 @@ class Fields:
             log.warning("%s: no event had the field %s", printable(label), quoted(path))
 
 
-_Step = tuple[str, str | None, list["_Step"]]
-"""A name, and either the path that ends there or the steps after it."""
-
-
-def _steps(rests: dict[str, str]) -> list[_Step]:
+def _steps(rests: dict[str, str]) -> dict[str, _Step]:
     """`rests` has what is left of each path, and the whole of it."""
     deeper: dict[str, dict[str, str]] = {}
     for rest, path in rests.items():
         for at in (index for index, char in enumerate(rest) if char == "."):
             deeper.setdefault(rest[:at], {})[rest[at + 1 :]] = path
-    inner: list[_Step] = [(name, None, _steps(each)) for name, each in deeper.items()]
-    return [*inner, *((rest, path, []) for rest, path in rests.items())]
+    steps = {name: _Step(None, _steps(each)) for name, each in deeper.items()}
+    return steps | {rest: _Step(path, {}) for rest, path in rests.items()}
