@@ -3,12 +3,15 @@
 import secrets
 from dataclasses import dataclass
 
+from msgspec import structs
+
 from ..config.settings import Limits
 from ..core.hub import Hub
 from ..errors import Rejected
 from ..message import Envelope
+from ..mqtt.encode import encode
 from ..mqtt.extensions import ORIGINS
-from ..mqtt.packets import NEVER_EXPIRES, V5, Connect
+from ..mqtt.packets import NEVER_EXPIRES, V5, ConnAck, Connect
 from ..mqtt.properties import Properties, encode_forwarded
 from ..mqtt.reasons import Reason
 from ..mqtt.wire import MAX_VARINT
@@ -60,7 +63,21 @@ def negotiate(connect: Connect, identity: str, limits: Limits, hub: Hub) -> Gran
         user=((ORIGINS, "ok"),) if (ORIGINS, "true") in asked.user else (),
         response_info=_response_info(identity) if asked.request_response_info else None,
     )
+    if asked.maximum_packet_size:
+        properties = _trimmed(properties, asked.maximum_packet_size)
     return Grant(client_id, keep_alive_s, expiry_s, _will(connect, identity, client_id, hub), properties)
+
+
+def _trimmed(properties: Properties, max_bytes: int) -> Properties:
+    """Without as many of the offers as keep the CONNACK from fitting. [MQTT-3.1.2-24] [MQTT-3.2.2-20]
+
+    The other properties bind the client or name its session, so they stay even if they do not fit.
+    """
+    for name, absent in (("response_info", None), ("user", ()), ("topic_alias_maximum", None)):
+        if len(encode(ConnAck(properties=properties), V5)) <= max_bytes:
+            break
+        properties = structs.replace(properties, **{name: absent})
+    return properties
 
 
 def _response_info(identity: str) -> str:
