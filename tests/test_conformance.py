@@ -157,6 +157,19 @@ def test_every_string_is_utf_8_without_nul(outcome, version):
             assert outcome(version, data) == refusal(version, MALFORMED), data
 
 
+def test_harmless_faults_are_tolerated(outcome):
+    """docs/conformance.md lists them."""
+    for data in [
+        b"\xc0\x80\0",
+        packet(0x30, field(b"t") + b"\x80\0"),
+        packet(0x30, body_of(V5, 0x30, b"\x08" + field(b""))),
+        packet(0x30, field(b"t\n") + block(V5)),
+        packet(0x40, ID + b"\x03"),
+        packet(0xA2, ID + block(V5) + field(b"a#")),
+    ]:
+        assert outcome(V5, data) == ACCEPTED, data
+
+
 # Properties
 
 BYTE, SHORT, LONG, TEXT = b"\1", b"\0\1", b"\0\0\0\1", field(b"a")
