@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import errno
 import hashlib
 import json
+import os
 import re
 import socket
 import ssl
@@ -19,8 +21,8 @@ from support.queues import rules
 from support.recipes import LinePeer, RecipeProcess, counts, lines_of, numbered
 from support.waiting import PATIENCE_S, wait_until
 
-from securebroker import Client, recipes
-from securebroker.recipes.tasks import serve, sockets
+from securebroker import Client, SecureBrokerError, recipes
+from securebroker.recipes.tasks import serve
 
 
 @pytest.fixture
@@ -158,26 +160,50 @@ def test_killed_back_end_s_lines_go_to_another(cook, peer, spawn):
     assert recipe.wait()[0] == 0
 
 
-def test_line_that_fells_every_back_end_becomes_bad_and_a_silent_one_is_cut_off(cook, peer):
+def test_line_that_fells_every_back_end_becomes_bad(cook, peer):
     Path("in").write_text("poison\nfine\n")
-    recipe = cook("read in | serve 0 ack=true max_deliveries=2 ack_timeout=1s")
-    assert peer(recipe.port("serve")).read(3) == ["poison", "fine", ""]
-    second = peer(recipe.port("serve"))
-    assert second.read(2) == ["poison", "fine"]
-    second.close()
-    third = peer(recipe.port("serve"))
-    assert third.read(1, acks=True) == ["fine"]
-    third.close()
+    recipe = cook("read in | serve 0 ack=true max_deliveries=2")
+    for expected, acks in ((["poison", "fine"], False), (["poison", "fine"], False), (["fine"], True)):
+        back_end = peer(recipe.port("serve"))
+        assert back_end.read(len(expected), acks=acks) == expected
+        back_end.close()
     assert recipe.wait() == (1, {"read": (2, 2, 0, 0), "serve": (2, 1, 0, 1)})
-    assert "acknowledged nothing for 1 s" in recipe.log and "in:1: serve 0: 2 back ends were lost" in recipe.log
+    assert "in:1: serve 0: 2 back ends were lost" in recipe.log
 
 
-def test_second_signal_ends_the_wait_and_says_so(cook):
+def test_silent_back_end_is_cut_off_and_a_second_signal_ends_the_wait(cook, peer):
     Path("in").write_text("a\n")
-    recipe = cook("read in | serve 0")
-    recipe.expect("waiting for a back end")
-    wait_until(lambda: recipe.process.terminate() or recipe.process.poll() is not None or "error:" in recipe.log)
-    recipe.expect("stopped before all its events were through")
+    longer = "import securebroker.recipes.runner as r, securebroker.cli as c; r.GRACE_S = 999; c.main()"
+    recipe = cook("read in | serve 0 ack=true ack_timeout=1s", command=[sys.executable, "-c", longer])
+    assert peer(recipe.port("serve")).read(2) == ["a", ""]
+    recipe.expect("acknowledged nothing for 1 s")
+    recipe.process.terminate()
+    recipe.expect("until a second signal")
+    assert recipe.stop()[0] == 1 and "stopped before all its events were through" in recipe.log
+
+
+@pytest.mark.parametrize("ending", ["close", "close with TLS", "stop"])
+def test_lines_that_have_arrived_go_through_however_slow_the_sink(certs, cook, peer, ending):
+    context, files = None, ""
+    if "TLS" in ending:
+        context, files = ssl.create_default_context(cafile="certs/ca.pem"), "ca=certs/ca.pem cert=certs/broker.pem"
+        context.load_cert_chain("certs/client.pem", "certs/client.key")
+    recipe = cook(f"listen 0 {files} | throttle 20000/s | write out")
+    producer, lines = peer(recipe.port("listen"), context), [f"{n:099}" if context else str(n) for n in range(9000)]
+    producer.sock.sendall(b"first\n")
+    wait_until(lambda: lines_of("out"))
+    producer.sock.sendall("\n".join(lines).encode())
+    producer.close()
+    if ending != "stop":
+        wait_until(lambda: len(lines_of("out")) > 9000)
+    assert recipe.stop()[0] == 0 and lines_of("out")[1:] == lines
+
+
+def test_unfinished_row_is_reported_when_its_connection_ends(cook, peer):
+    recipe = cook("listen 0 | csv | drop")
+    (producer := peer(recipe.port("listen"))).sock.sendall(b'a\n"open\n')
+    producer.close()
+    assert recipe.expect(":2: csv: a quote is never closed")
 
 
 def go_deaf(sock):
@@ -187,7 +213,7 @@ def go_deaf(sock):
 
 
 def test_half_open_peers_are_found(monkeypatch, caplog, peer, cleanup):
-    monkeypatch.setattr(sockets, "KEEP_ALIVE", (1, 1, 1))
+    monkeypatch.setattr("securebroker.recipes.tasks.peer.KEEP_ALIVE", (1, 1, 1))
     monkeypatch.setattr(serve, "SILENCE_S", 0.5)
     caplog.set_level("INFO", "securebroker")
     upstream = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -235,6 +261,9 @@ def test_mutual_tls_lets_in_only_known_peers(certs, cli, cook, peer):
             with suppress(OSError):
                 dial(task, name).sock.sendall(b"intruder\n")
             middle.expect(f"{task} 0: refused .*{sign}")
+    for files in ("ca=certs/ca.pem", theirs.replace("client", "revoked")):
+        refused = cook(f"connect localhost:{middle.port('serve')} once=true {files} | drop")
+        assert refused.wait()[0] == 1 and "cert=" in refused.log
     end = cook(f"connect localhost:{middle.port('serve')} once=true {theirs} | write out")
     dial("listen", "client").sock.sendall("\n".join([*numbered(100_000), ""]).encode())
     wait_until(lambda: lines_of("out") == numbered(100_000))
@@ -272,6 +301,35 @@ def test_killed_recipe_loses_nothing_that_a_branch_had_not_finished(broker, clie
     wait_until(lambda: queue_of(broker, "w")["backlog"] == 0)
     back_end.close()
     assert recipe.stop()[0] == 0
+
+
+def test_message_stays_until_its_copy_is_accepted(start, cook, client, queue_of):
+    broker = start(rules("out", overflow="block", max_queued=1))
+    with Client(broker.url, session="away") as away:
+        away.subscribe("out")
+    recipe = cook("subscribe in | fork @a @b; @a | publish out; @b | write seen", "--session", "w", "--url", broker.url)
+    recipe.expect("subscribed")
+    for n in range(3):
+        client(broker).publish("in", n)
+        wait_until(lambda: len(lines_of("seen")) == n + 1)  # noqa: B023
+    wait_until(lambda: queue_of(broker, "w")["backlog"] < 3)
+    assert (recipe.kill(), queue_of(broker, "w")["backlog"]) == (None, 2)
+
+
+def test_message_stays_until_its_line_is_fsynced(broker, client, leave, queue_of, monkeypatch):
+    def fail(_):
+        raise OSError(errno.EIO, "the disk failed")
+
+    leave(broker, "w")
+    client(broker).publish("t", "x")
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(SecureBrokerError, match="the disk failed"):
+        recipes.run(recipes.parse("subscribe t count=1 | write out"), url=broker.url, session="w")
+    assert (lines_of("out"), queue_of(broker, "w")["backlog"]) == (["x"], 1)
+
+
+def test_batch_that_its_source_cannot_fill_is_warned_of(broker, cook):
+    assert cook("subscribe t group=g | batch 500 | drop", "--url", broker.url).expect("batch 500: .* only 250 events")
 
 
 def test_killed_broker_loses_nothing_between_recipes(launch, cook, peer):

@@ -51,6 +51,10 @@ SHA = hashlib.sha256(b"x").hexdigest()
         ("scrub c.n", '[{"c":[{"n":1},[{"n":2}],3]}]\n{"c":null}', ['[{"c":[{},[{}],3]}]', '{"c":null}']),
         ("scrub p", '{"p":1,"p":2,"\\u0070":3}', ["{}"]),
         ("csv | scrub card.password", "Card.Password,n\nx,1", ['{"n":"1"}']),
+        ("batch 3 | scrub p", '{"p":1}\n \n{"k":2}', ['[{}," ",{"k":2}]']),
+        ("batch 2 | map [].n", '{"n":1}\n{"n":2}', ["[1,2]"]),
+        ("csv", "a,b\r1,2", ['{"a":"1","b":"2"}']),
+        ("route a @x @y\n@x | write out replace=true\n@y", '{"a":1}', ['{"a":1}']),
         ("batch 2 | scrub p", '{"p":1}\n{"p":2,"q":3}', ['[{},{"q":3}]']),
         ("hash", "x", [SHA]),
         ("hash sha512", "x", [hashlib.sha512(b"x").hexdigest()]),
@@ -150,9 +154,10 @@ def test_csv_as_it_is_really_saved_gives_the_clean_result(content):
     ("content", "advice", "mended"),
     [
         ("Report,,\n" + CLEAN, "give skip=", "csv skip=1"),
+        ("Report\n" + with_delimiter(";"), "skip= for a title", "csv skip=1"),
         ("Report\n\n" + CLEAN, "give skip=", "csv skip=2"),
         (CLEAN.encode("cp1252"), "encoding=cp1252", "read in encoding=cp1252 | csv"),
-        (CLEAN.replace("note", "name"), "two columns are named", "csv columns=name,note,n skip=1"),
+        (CLEAN.replace("note", "name"), "columns 1 and 2 have the same name", "csv columns=name,note,n skip=1"),
         (CLEAN.replace("name,note,n", "a,b;c"), "give delimiter=", "csv delimiter=, columns=name,note,n skip=1"),
     ],
 )
@@ -175,6 +180,11 @@ def test_csv_rows_that_are_short_unclosed_or_not_numbers(monkeypatch):
     assert through("csv pad=true", "a,b\n1")[0] == ['{"a":"1","b":""}']
 
 
+def test_stray_quote_does_not_carry_later_rows_past_scrub():
+    out, [bad] = through("csv | scrub password", 'password,note\n1,"oops\nsecret,fine\n3,"hello"\n4,last')
+    assert (out, bad["line"]) == (['{"note":"last"}'], 2)
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
 def test_json_lines_as_windows_saves_them(encoding):
     assert through("json", '{"a":"é"}\r\n\r\n {"a":2} \r\n\r\n'.encode(encoding)) == (['{"a":"é"}', '{"a":2}'], [])
@@ -188,6 +198,8 @@ def test_json_lines_as_windows_saves_them(encoding):
         ("read in.gz | write out replace=true", "zcat"),
         ("read out | write ./out replace=true", "both reads and writes"),
         ("read out | fork @a | write no/where; @a | drop", "cannot open"),
+        ("read out encoding=utf-16 | drop", "no byte order mark"),
+        ("listen a..b:9 | drop", "cannot listen"),
         ("read in.gz | publish t", "give url="),
     ],
 )

@@ -19,7 +19,7 @@ class Secret:
         kind, _, name = self.written.partition(":")
         if kind == "env" and name:
             if name not in os.environ:
-                raise ConfigError(f"the variable {quoted(name)} is not set; it should hold a password")
+                raise ConfigError(f"the variable {quoted(name)} is not set; it should hold a password or a key")
             return os.environ[name]
         if kind == "file" and name:
             return read_text(self.base / name, "the file with the password").partition("\n")[0]

@@ -22,11 +22,12 @@ class Skip(Exception):
 class Origin:
     """One file, connection or message."""
 
-    __slots__ = ("has_ended", "name")
+    __slots__ = ("lines", "name")
 
     def __init__(self, name: str) -> None:
         self.name = name
-        self.has_ended = False
+        self.lines: int | None = None
+        """How many it had, once it has ended."""
 
 
 class Ticket:
@@ -86,7 +87,7 @@ def as_text(value: Any) -> str:
     try:
         return as_bytes(value).decode()
     except UnicodeDecodeError as error:
-        advice = "save the file as UTF-8, or give read an encoding such as encoding=cp1252"
+        advice = "convert it, as read does with encoding=cp1252 or the like"
         raise BadEvent(f"byte {error.start + 1} is not UTF-8; {advice}") from None
 
 

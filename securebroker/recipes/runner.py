@@ -60,6 +60,8 @@ class Runner:
     def stop(self) -> None:
         """Ends the sources, and lets the rest drain for a while. A second call ends the wait."""
         grace_s = GRACE_S if self.has_begun and not self._is_stopping else 0
+        if grace_s:
+            log.info("stopping; events under way have %g s, or until a second signal", grace_s)
         self._is_stopping = True
         if self._deadline and not self._deadline.expired():
             self._deadline.reschedule(asyncio.get_running_loop().time() + grace_s)
@@ -89,6 +91,7 @@ class Runner:
             self._cleanup.push_async_callback(stage.close)
             with stage.answerable():
                 await task.open()
+        _warn_of_narrow_windows(self.graph)
         self.has_begun = True
         async with asyncio.TaskGroup() as self.group:
             for stage in self.stages.values():
@@ -104,6 +107,16 @@ class Runner:
         if key not in self._clients:
             self._clients[key] = await self._cleanup.enter_async_context(self._connect(session=session))
         return self._clients[key]
+
+
+def _warn_of_narrow_windows(graph: Graph) -> None:
+    windows = {task: 0 if task.inputs else task.window for task in graph}
+    for task, targets in graph.items():
+        if task.gathers > windows[task]:
+            cause = f"its source has only {windows[task]:g} events under way, so it never fills"
+            log.warning("%s: %s; make it smaller, or see prefetch= of subscribe", printable(task.label), cause)
+        for reader, _ in targets.values():
+            windows[reader] += windows[task]
 
 
 class _TaskFailed(SecureBrokerError):

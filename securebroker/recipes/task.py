@@ -5,6 +5,7 @@ between tasks, and a source reads only as fast as its sinks take.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -57,6 +58,10 @@ class Task(Part):
     """A bad event's content goes with it to the output `bad`."""
     progress: tuple[int, int] | None = None
     """How much a source has read, and of how much."""
+    window = math.inf
+    """A source emits no more while this many of its events are unfinished."""
+    gathers = 0
+    """How many events it has to hold to do its job."""
 
     async def open(self) -> None:
         """Before any event flows."""
@@ -87,7 +92,8 @@ class Task(Part):
     async def emit(self, events: list[Event], port: str = "out") -> None:
         if events:
             self.counts.out += len(events)
-            await self.stage.pass_on(events, port)
+            if self.outputs != ():  # a sink may be written with `apply`
+                await self.stage.pass_on(events, port)
 
     async def sift(self, events: list[Event], convert: Callable[[Any], T]) -> tuple[list[Event], list[T]]:
         """The events that `convert` takes, and what it makes of their values. The rest are dropped or refused."""

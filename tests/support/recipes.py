@@ -27,10 +27,10 @@ def counts(summary):
 
 
 class RecipeProcess:
-    def __init__(self, *words, **options):
+    def __init__(self, *words, command=SECUREBROKER):
         self._log = Path(f"recipe-{len(list(Path().glob('recipe-*.log')))}.log")
         with self._log.open("w") as log:
-            self.process = subprocess.Popen([*SECUREBROKER, "run", "--json", *map(str, words)], stderr=log, **options)
+            self.process = subprocess.Popen([*command, "run", "--json", *map(str, words)], stderr=log)
 
     @property
     def log(self):

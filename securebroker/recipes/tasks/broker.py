@@ -9,17 +9,19 @@ from typing import Any, NamedTuple
 from ...client import Message
 from ...client.arguments import check_qos, to_filter
 from ...client.exchanges import Outcomes
+from ...client.inbox import RECEIVE_MAXIMUM
 from ...constraints.where import Where
 from ...errors import ConfigError, Rejected
 from ...logs import ThrottledLog, log, printable
 from ...mqtt.reasons import Reason
 from ...records import record_of
 from ...templates import TopicTemplate
+from ...topics import split_shared
 from ..events import BadEvent, Event, Origin, Ticket, as_bytes, as_json, hold, release
 from ..task import Task
 from .flow import check_positive
 
-MAX_TOGETHER = 250  # messages that go through the recipe at once; the broker sends 1,000 that are unacknowledged
+MAX_TOGETHER = 250  # messages that go through the recipe at once, and that a group's member holds by default
 MAX_UNANSWERED = 2000  # publishes under way; with this many, or this much, the recipe waits
 MAX_UNANSWERED_BYTES = 8 * 2**20
 RETRY_S = 1.0  # for a message that found no room in the broker
@@ -37,6 +39,7 @@ class Subscribe(Task):
         session: str | None = None,
         group: str | None = None,
         where: str | None = None,
+        prefetch: int | None = None,
         envelope: bool = False,
         count: int | None = None,
     ) -> None:
@@ -44,14 +47,20 @@ class Subscribe(Task):
         self._has_envelope, self._left = envelope, count or math.inf
         if where is not None:
             Where(where)
-        if count is not None:
-            check_positive("count", count)
+        for name, value in (("count", count), ("prefetch", prefetch)):
+            if value is not None:
+                check_positive(name, value)
+        self._is_shared = bool(split_shared(self._filter)[0])
+        self._prefetch = prefetch or (MAX_TOGETHER if self._is_shared else None)
+        self.window = min(self._prefetch or RECEIVE_MAXIMUM, RECEIVE_MAXIMUM)
 
     async def open(self) -> None:
         session = self._session or self.stage.session
         client = await self.stage.client(session, self._filter)
-        self._messages = await client.subscribe(self._filter, where=self._where, auto_ack=False)
-        kept = "" if session else "; with no --session, nothing is kept while the recipe is away"
+        self._messages = await client.subscribe(
+            self._filter, where=self._where, prefetch=self._prefetch, auto_ack=False
+        )
+        kept = "" if session or self._is_shared else "; with no --session, nothing is kept while the recipe is away"
         log.info("%s: subscribed%s", printable(self.label), kept)
 
     async def run(self) -> None:

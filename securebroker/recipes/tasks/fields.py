@@ -32,7 +32,7 @@ class Fields:
         if type(value) is not dict:
             value = as_json(value.encode() if isinstance(value, str) else value)
             if isinstance(value, list):
-                return [self.edit(item) if item != "" else item for item in value]
+                return [item if isinstance(item, str) and not item.strip() else self.edit(item) for item in value]
             if not isinstance(value, dict):
                 raise BadEvent("it is not a JSON object, or a list of them")
         return self._edit(value, self._root)

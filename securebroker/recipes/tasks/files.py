@@ -4,11 +4,13 @@ import asyncio
 import codecs
 import io
 import os
+import re
 import stat
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -28,6 +30,15 @@ _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a ZIP archive; save it as CSV",
     b"\xd0\xcf\x11\xe0": "a workbook; save it as CSV",
 }
+
+
+@dataclass
+class _Writing:
+    """What the tasks that write to one file share."""
+
+    turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    replaces: bool = False
+    has_begun: bool = False
 
 
 class File:
@@ -50,7 +61,7 @@ class File:
             raise ConfigError(f"the recipe both reads and writes {self.name}; write to another file")
         if self.descriptor == 0 and shared.setdefault("standard input", self) is not self:
             raise ConfigError("standard input is read twice; use fork")
-        self.turn: asyncio.Lock = shared.setdefault(("turn", key), asyncio.Lock())  # keeps writers' lines whole
+        self.writing: _Writing = shared.setdefault(("writing", key), _Writing())
         return status
 
     async def use(self, verb: str, call: Callable[[], T]) -> T:
@@ -128,8 +139,10 @@ class Read(LineSource):
             if start.startswith(mark):
                 raise ConfigError(f"{self._file.name} is {cause}")
         encoding = self._encoding or encoding_of(start)
+        if codecs.lookup(encoding).name in ("utf-16", "utf-32") and encoding_of(start) != codecs.lookup(encoding).name:
+            raise ConfigError(f"{self._file.name} has no byte order mark; write encoding={encoding}-le, or -be")
         sample = start.decode(encoding, "ignore")
-        ends_in_cr = sample.count("\r") > 2 * sample.count("\n") + 1
+        ends_in_cr = bool(re.match(r"[^\r\n]*\r+[^\r\n]", sample)) and 2 * sample.count("\r") > sample.count("\n")
         if encoding == "utf-8" and not ends_in_cr:
             return lambda data: data
         decoder = codecs.getincrementaldecoder(encoding)(_UNDECODED)
@@ -152,10 +165,11 @@ class Write(Task):
 
     def __init__(self, file: str | Path, *, replace: bool = False) -> None:
         self._file, self._replaces = File(file, 1), replace
-        self._has_begun = self.is_terminal = False
+        self.is_terminal = False
 
     async def open(self) -> None:
         await self._file.open(os.O_WRONLY | os.O_CREAT | os.O_APPEND, self.stage.shared)
+        self._file.writing.replaces |= self._replaces
         self.is_terminal = os.isatty(self._file.descriptor)
 
     async def take(self, events: list[Event], port: str) -> None:
@@ -176,15 +190,16 @@ class Write(Task):
             while left:
                 left = left[os.write(self._file.descriptor, left) :]
 
-        async with self._file.turn:
+        async with self._file.writing.turn:
             await self._file.use("write", write)
 
     def _begin(self) -> bytes:
         """Not in `open`, so that a recipe which cannot start changes nothing. Ends a line that a crash has left."""
-        file, has_begun, self._has_begun = self._file, self._has_begun, True
+        file = self._file
+        has_begun, file.writing.has_begun = file.writing.has_begun, True
         if has_begun or file.is_standard or not file.is_regular:
             return b""
-        if self._replaces:
+        if file.writing.replaces:
             os.ftruncate(file.descriptor, 0)
         with suppress(OSError), Path(file.name).open("rb") as old:  # it may be empty, or not ours to read
             old.seek(-1, os.SEEK_END)

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...constraints.patterns import compile_pattern
 from ...constraints.where import is_true
+from ...logs import log, printable
 from ..events import BadEvent, as_bytes, as_json, as_text
 from ..task import SKIP, Task
 from .expressions import expression
@@ -26,6 +27,11 @@ class Where(Task):
 
     def apply(self, value: Any) -> Any:
         return value if is_true(self._evaluate(as_json(value))) else SKIP
+
+    async def finish(self) -> None:
+        if self.counts.dropped and not self.counts.out:
+            advice = "text goes in single quotes and numbers in backticks, and the cells of csv are text"
+            log.warning("%s: no event passed; if that is a surprise, %s", printable(self.label), advice)
 
 
 class Map(Task):

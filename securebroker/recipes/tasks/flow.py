@@ -3,12 +3,13 @@
 import asyncio
 import math
 from collections import deque
+from contextlib import suppress
 from typing import Any, Literal
 
 from ...config.units import parse_duration, parse_rate
 from ...logs import ThrottledLog, printable
 from ..arguments import check_choice
-from ..events import Event, Ticket, as_text, hold, release
+from ..events import BadEvent, Event, Ticket, as_json, as_text, hold, release
 from ..task import Task
 
 STEP_S = 0.01  # a throttle passes on this much of its rate at once
@@ -48,6 +49,7 @@ class Batch(Task):
 
     def __init__(self, size: int, *, wait: str = "1s") -> None:
         check_positive("the size", size)
+        self.gathers = size
         self._size, self._wait_s = size, parse_duration(str(wait))
         self._events: list[Event] = []
         self._values: list[Any] = []
@@ -55,7 +57,7 @@ class Batch(Task):
         self._has_some = asyncio.Event()
 
     async def take(self, events: list[Event], port: str) -> None:
-        events, values = await self.sift(events, lambda value: as_text(value) if type(value) is bytes else value)
+        events, values = await self.sift(events, _as_item)
         hold(events)
         self._events += events
         self._values += values
@@ -83,6 +85,16 @@ class Batch(Task):
         await self.emit([_joined(events[at : at + size], values[at : at + size]) for at in range(0, count, size)])
 
 
+def _as_item(value: Any) -> Any:
+    """The tasks after it would have parsed a line that is a JSON object or list."""
+    if type(value) is not bytes:
+        return value
+    with suppress(BadEvent):
+        if value.lstrip().startswith((b"{", b"[")):
+            return as_json(value)
+    return as_text(value)
+
+
 def _joined(events: list[Event], values: list[Any]) -> Event:
     def on_done(failure: str | None) -> None:
         for ticket in filter(None, (event.ticket for event in events)):
@@ -100,6 +112,7 @@ class Buffer(Task):
         check_positive("the size", size)
         check_choice(overflow, Overflow)
         self._size, self._overflow = size, overflow
+        self.gathers = 0 if overflow == "block" else size + size // 10 + 1
         self._chunk = min(MAX_CHUNK, math.ceil(size / 10))
         self._queue: deque[Event] = deque()
         self._has_some, self._has_room, self._is_idle = asyncio.Event(), asyncio.Event(), asyncio.Event()

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import closing, suppress
 from pathlib import Path
 
 from ...client.endpoint import make_endpoint
@@ -9,10 +10,9 @@ from ...config.settings import format_address
 from ...config.switches import parse_address
 from ...errors import SecureBrokerError
 from ...logs import log, printable
-from ...loops import probe_when_idle
-from . import sockets
-from .lines import MAX_LINE, READ_BYTES, LineSource
-from .sockets import HANDSHAKE_S, MAX_PEERS, Peer, Port, TlsFiles, cause_of
+from .lines import MAX_LINE, LineSource
+from .peer import Peer, cause_of
+from .port import MAX_PEERS, Port, TlsFiles
 
 FIRST_BACKOFF_S = 0.1
 MAX_BACKOFF_S = 10.0
@@ -24,11 +24,17 @@ class Inlet(LineSource):
         """Takes lines until the connection ends. Returns why, unless the peer closed it."""
         lines, fault = self.splitter(peer.name), "the recipe was stopped"
         try:
-            while data := await peer.reader.read(READ_BYTES):
+            while data := await peer.read():
                 await self.emit_lines(lines.split(data))
             fault = ""
         except OSError as error:
             fault = f"the connection broke: {cause_of(error)}"
+        except asyncio.CancelledError:  # its sender takes what has arrived for delivered
+            with suppress(OSError):
+                for data in peer.read_arrived():
+                    await self.emit_lines(lines.split(data))
+                    fault = fault if data else ""
+            raise
         finally:
             await self.end(lines, fault)
         return fault or None
@@ -63,8 +69,8 @@ class Listen(Inlet):
     async def _attend(self, peer: Peer) -> None:
         if fault := await self.drain(peer):
             self._port.faults.warning("%s: %s: %s", printable(self.label), peer.name, fault)
-        else:  # under TLS, this says goodbye
-            peer.writer.close()
+        with suppress(OSError):
+            await peer.say_goodbye()
 
     async def close(self) -> None:
         self._port.close()
@@ -94,20 +100,15 @@ class Connect(Inlet):
         self._endpoint = make_endpoint(url, files.ca, files.cert, files.key, None, files.password())
 
     async def run(self) -> None:
-        clock, backoff_s, told = asyncio.get_running_loop().time, FIRST_BACKOFF_S, None
+        clock, backoff_s = asyncio.get_running_loop().time, FIRST_BACKOFF_S
+        told: str | None = None
         while True:
+            began = clock()
             try:
-                peer = await self._dial()
+                fault = await self._visit(is_news=told is None or told.startswith("cannot"))
             except OSError as error:
-                fault: str | None = f"cannot connect: {cause_of(error)}"
+                fault = f"cannot connect: {cause_of(error)}"
             else:
-                began = clock()
-                if told != "the server closed the connection":
-                    log.info("%s: connected", printable(self.label))
-                try:
-                    fault = await self.drain(peer)
-                finally:
-                    peer.writer.transport.abort()
                 if clock() - began > STEADY_S:
                     backoff_s, told = FIRST_BACKOFF_S, None
             if self._is_once and fault:
@@ -119,12 +120,16 @@ class Connect(Inlet):
             await asyncio.sleep(random.uniform(backoff_s / 2, backoff_s))
             backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
 
-    async def _dial(self) -> Peer:
-        where = self._endpoint
-        async with asyncio.timeout(HANDSHAKE_S):
-            reader, writer = await asyncio.open_connection(where.host, where.port, ssl=where.context, limit=READ_BYTES)
-        if where.pins and writer.get_extra_info("ssl_object").getpeercert(True) not in where.pins:
-            writer.transport.abort()
-            raise ConnectionError("its certificate is not the one in ca=")
-        probe_when_idle(writer.get_extra_info("socket"), *sockets.KEEP_ALIVE)
-        return Peer(self._name, reader, writer)
+    async def _visit(self, *, is_news: bool) -> str | None:
+        """Raises OSError if it cannot connect. Returns why the connection ended, unless the server closed it."""
+        where, taken = self._endpoint, self.counts.taken
+        with closing(await Peer.dial(where.host, where.port, self._name)) as peer:
+            tls = where.context and await peer.shake_hands(where.context, where.host)
+            if tls and where.pins and tls.getpeercert(True) not in where.pins:
+                raise ConnectionError("its certificate is not the one in ca=")
+            if is_news:
+                log.info("%s: connected", printable(self.label))
+            fault = await self.drain(peer)
+        if tls and not fault and not peer.has_said_goodbye and self.counts.taken == taken:
+            return "the server hung up without a word; does it take the certificate in cert=?"
+        return fault

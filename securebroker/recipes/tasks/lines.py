@@ -19,7 +19,7 @@ class Splitter:
         self.origin = Origin(name)
         self._max_bytes = max_bytes
         self._partial = bytearray()
-        self._number = 1
+        self.count = 0
 
     def split(self, data: bytes) -> list[Event]:
         """The lines that `data` completes, without their ends. One that is too long is cut, and still too long."""
@@ -32,8 +32,8 @@ class Splitter:
             if b"\xef" in data or lines[0].startswith(BOM_UTF8):  # files that were joined have one each
                 lines = [line.removeprefix(BOM_UTF8) for line in lines]
         self._add(rest)
-        events = list(map(Event, lines, repeat(self.origin), count(self._number)))
-        self._number += len(lines)
+        events = list(map(Event, lines, repeat(self.origin), count(self.count + 1)))
+        self.count += len(lines)
         return events
 
     def _add(self, piece: bytes) -> None:
@@ -77,4 +77,4 @@ class LineSource(Task):
             else:
                 await self.emit_lines(last)
         finally:
-            lines.origin.has_ended = True
+            lines.origin.lines = lines.count

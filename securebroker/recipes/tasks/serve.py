@@ -3,8 +3,6 @@
 import asyncio
 import math
 import socket
-import struct
-import sys
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -16,13 +14,13 @@ from ...logs import log, printable
 from ..events import Event, as_line, hold, release
 from ..task import Task
 from .flow import check_positive
-from .lines import READ_BYTES
-from .sockets import MAX_PEERS, Peer, Port, TlsFiles, cause_of
+from .peer import Peer, cause_of
+from .port import MAX_PEERS, Port, TlsFiles
 
 CHUNK_BYTES = 16 * 1024  # written to one back end before the next has its turn
 SEND_BUFFER_BYTES = 32 * 1024  # of each socket, which Linux doubles; the rest waits for whoever is free
 SILENCE_S = 30.0  # a back end whose machine has not answered what was sent for this long is cut off
-LINGER_S = 5.0  # at the end, for a back end to read the rest and close
+LINGER_S = 5.0  # at the end, a back end that neither closes nor says anything for this long is left
 
 
 @dataclass(slots=True)
@@ -90,10 +88,9 @@ class Serve(Task):
     async def finish(self) -> None:
         await self._until(lambda: not self._unfinished)
         self._port.close()
-        for back_end in self._back_ends:
-            back_end.say_goodbye()
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._until(lambda: not self._back_ends), LINGER_S)
+        async with asyncio.TaskGroup() as goodbyes:
+            for back_end in self._back_ends:
+                goodbyes.create_task(back_end.see_off())
 
     async def close(self) -> None:
         self._port.close()
@@ -126,7 +123,7 @@ class Serve(Task):
         self._has_said_it_waits = False
         cause = await back_end.work()
         self._back_ends.remove(back_end)
-        peer.writer.transport.abort()
+        peer.close()
         held, given_up = back_end.held, []
         if not back_end.is_dismissed:
             rest = f", and its {len(held)} lines go to another" * bool(held)
@@ -149,28 +146,33 @@ class BackEnd:
         self._has_room = asyncio.Event()
         self._clock = asyncio.get_running_loop().time
         self._busy_since = 0.0
-        self._socket = peer.writer.get_extra_info("socket")
+        self._heard, self._is_gone = asyncio.Event(), False
 
     async def work(self) -> str:
         """Returns why the connection ended."""
         try:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
-            self._peer.writer.transport.set_write_buffer_limits(high=1, low=0)  # asyncio's TLS would stall at 0
+            self._peer.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, SEND_BUFFER_BYTES)
             async with asyncio.TaskGroup() as tasks:
                 for job in (self._listen(), self._send(), self._watch()):
                     tasks.create_task(job)
         except* (Lost, OSError) as errors:
             cause = cause_of(errors.exceptions[0])
+        self._is_gone = True
+        self._heard.set()
         return cause
 
-    def say_goodbye(self) -> None:
-        """Closing with its answers unread would reset the connection, and discard the lines that it has not read."""
-        self.is_dismissed, writer = True, self._peer.writer
-        with suppress(OSError, RuntimeError):
-            writer.write_eof() if writer.can_write_eof() else writer.close()
+    async def see_off(self) -> None:
+        """Closing while it still talks would reset the connection, and discard the lines that it has not read."""
+        self.is_dismissed = True
+        with suppress(OSError):
+            if not self._is_gone:
+                await self._peer.say_goodbye()
+            while not self._is_gone:
+                self._heard.clear()
+                await asyncio.wait_for(self._heard.wait(), LINGER_S)
 
     async def _send(self) -> None:
-        server, writer = self._server, self._peer.writer
+        server = self._server
         while True:
             await asyncio.sleep(0)  # the others' turn, and it may have hung up
             while server.needs_acks and len(self.held) >= server.window:
@@ -179,16 +181,14 @@ class BackEnd:
             jobs = await server.next_jobs(server.window - len(self.held) if server.needs_acks else math.inf)
             self._busy_since = self._busy_since if self.held else self._clock()
             self.held += jobs
-            if writer.is_closing() or self._peer.reader.at_eof():
-                raise Lost
-            writer.write(b"\n".join([*(job.line for job in jobs), b""]))
-            await writer.drain()
+            await self._peer.write(b"\n".join([*(job.line for job in jobs), b""]))
             if not server.needs_acks:
                 self.held.clear()
                 server.settle(jobs)
 
     async def _listen(self) -> None:
-        while data := await self._peer.reader.read(READ_BYTES):
+        while data := await self._peer.read():
+            self._heard.set()
             if self._server.needs_acks and (count := data.count(b"\n")):
                 if count > len(self.held):
                     raise Lost("it answered more lines than it was sent")
@@ -203,13 +203,5 @@ class BackEnd:
             await asyncio.sleep(min(patience_s, SILENCE_S) / 10)
             if self._server.needs_acks and self.held and self._clock() - self._busy_since > patience_s:
                 raise Lost(f"it acknowledged nothing for {patience_s} s")
-            if _silence_s(self._socket) > SILENCE_S:
+            if self._peer.silence_s > SILENCE_S:
                 raise Lost(f"its machine has not answered for {SILENCE_S:g} s")
-
-
-def _silence_s(sock: socket.socket) -> float:
-    """Keep-alive rests while data is under way, and TCP_USER_TIMEOUT would also cut off a peer that is only slow."""
-    if sys.platform != "linux":
-        return 0
-    resends, probes, quiet_ms = struct.unpack("2xBB52xI", sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 60))
-    return float(quiet_ms / 1000) if resends > 1 or probes > 1 else 0

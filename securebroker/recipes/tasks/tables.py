@@ -1,21 +1,21 @@
 """CSV as spreadsheets save it. Each file, connection and message is a table of its own."""
 
+import asyncio
 import csv
 import math
 import re
 from codecs import BOM_UTF8
-from collections import Counter
 from collections.abc import Iterator
 from itertools import zip_longest
 from typing import Any, Literal, NamedTuple
 
-from ...errors import did_you_mean
 from ...logs import quoted
 from ..events import BadEvent, Event, Origin, as_bytes, as_text
 from ..task import Task
 
 MAX_ROW_BYTES = 2**20  # of a row that has several lines; a longer one is a bad event
 MAX_TABLES = 4096  # beyond this, those whose streams have ended are forgotten
+SWEEP_S = 1.0
 DELIMITERS = ",;\t|"
 
 _HINT = re.compile(r'"?sep=(.)"?', re.IGNORECASE)
@@ -45,24 +45,28 @@ class Table:
         self._delimiter, self._names, self._to_skip = form.delimiter, form.columns, form.skip
         self._header: list[str] | None = None
         self._problem = None if form.columns is None else self._problem_of(form.columns)
-        self._pending: list[Event] = []
-        self._pending_bytes = 0
+        self._first: Event | None = None
+        """Of a row whose quotes are open."""
+        self._pending = bytearray()
+        self.last_line = 0
 
     def feed(self, line: Event) -> Iterator[Outcome]:
         """`line` has bytes."""
+        if self._first and line.line > self.last_line + 1:
+            yield from self.end("a line within its quotes is missing")
+        self.last_line = line.line
         if self._to_skip:
             self._to_skip -= 1
             return
-        if self._pending and line.line > self._pending[-1].line + 1:
-            yield from self.end("a line within its quotes is missing")
-        is_open = self._ends_in_quotes(line.value)
-        self._pending.append(line)
-        self._pending_bytes += len(line.value) + 1
-        if is_open:
-            if self._pending_bytes > MAX_ROW_BYTES:
-                yield from self.end(f"a quote is not closed within {MAX_ROW_BYTES} bytes")
-            return
-        whole = self._take_pending()
+        whole = line
+        if (is_open := self._ends_in_quotes(line.value)) or self._first:
+            self._pending += b"\n" * bool(self._first) + line.value
+            self._first = self._first or line
+            if is_open:
+                if len(self._pending) > MAX_ROW_BYTES:
+                    yield from self.end(f"a quote is not closed within {MAX_ROW_BYTES} bytes")
+                return
+            whole = self._take_pending(self._first)
         try:
             if (record := self._record(as_text(whole.value))) is not None:
                 yield whole, record
@@ -72,18 +76,18 @@ class Table:
             yield whole, error
 
     def end(self, cause: str = "a quote is never closed") -> Iterator[Outcome]:
-        if self._pending:
-            last = self._pending[-1].line
-            yield self._take_pending(), BadEvent(f"{cause}, so the row takes in all up to line {last}")
+        if self._first:
+            error = BadEvent(f"{cause}, so the row takes in all up to line {self.last_line}")
+            yield self._take_pending(self._first), error
 
-    def _take_pending(self) -> Event:
-        lines, self._pending, self._pending_bytes = self._pending, [], 0
-        return lines[0].with_value(b"\n".join(line.value for line in lines)) if lines[1:] else lines[0]
+    def _take_pending(self, first: Event) -> Event:
+        data, self._first, self._pending = bytes(self._pending), None, bytearray()
+        return first.with_value(data)
 
     def _ends_in_quotes(self, line: bytes) -> bool:
         if b'"' not in line:
-            return bool(self._pending)
-        text = '"' * bool(self._pending) + line.decode(errors="replace")
+            return bool(self._first)
+        text = '"' * bool(self._first) + line.decode(errors="replace")
         for delimiter in self._delimiter or DELIMITERS:
             try:
                 _cells(text, delimiter, strict=True)
@@ -101,23 +105,28 @@ class Table:
                 return None
         try:
             self._delimiter = self._delimiter or _guess(text)
-            cells = _cells(text, self._delimiter)
+            cells = _cells(text, self._delimiter, strict="\n" in text)  # or a stray quote would join rows
         except csv.Error:
-            raise BadEvent("it is not CSV: a line break is outside quotes, or a cell is too long") from None
+            raise BadEvent(f"it is not CSV up to line {self.last_line}: a quote or a line break is astray") from None
         if not "".join(cells).strip() or cells == self._header:  # files that were joined have a header each
             return None
         if self._names is None:
             self._header, self._names = cells, [cell.strip() for cell in cells]
             self._problem = self._problem_of(self._names)
             return None
+        if len(self._names) == 1 and not self._form.delimiter and not self._form.columns and _guess(text) != ",":
+            raise BadEvent(
+                f"the header has one column, and this has {_guess(text)!r}; give delimiter=, or skip= for a title"
+            )
         return self._named(cells, self._names)
 
     def _problem_of(self, names: list[str]) -> str | None:
-        if twice := next((name for name, count in Counter(filter(None, names)).items() if count > 1), None):
-            return f"two columns are named {quoted(twice, 40)}; {_HEADER_ADVICE}"
+        first_of: dict[str, int] = {}
+        for column, name in enumerate(names, 1):
+            if name and first_of.setdefault(name, column) != column:
+                return f"columns {first_of[name]} and {column} have the same name; {_HEADER_ADVICE}"
         if unknown := next((name for name in self._form.numbers if name not in names), None):
-            guess = did_you_mean(unknown, names)
-            return f"no column is named {quoted(unknown)}; {guess if guess.endswith('?') else _HEADER_ADVICE}"
+            return f"no column is named exactly {quoted(unknown)}; {_HEADER_ADVICE}"
         return None
 
     def _named(self, cells: list[str], names: list[str]) -> dict[str, Any]:
@@ -190,9 +199,17 @@ class Csv(Task):
             outcomes += self._feed(event) if event.line else self._whole(event)
             self.counts.dropped += len(outcomes) == before
         if len(self._tables) > MAX_TABLES:
-            for origin in [origin for origin in self._tables if origin.has_ended][: MAX_TABLES // 4]:
+            for origin in [origin for origin in self._tables if origin.lines is not None][: MAX_TABLES // 4]:
                 outcomes += self._tables.pop(origin).end()
         await self._pass_on(outcomes)
+
+    async def run(self) -> None:
+        """Reports the unfinished rows of the streams that have ended."""
+        while True:
+            await asyncio.sleep(SWEEP_S)
+            async with self.stage.turn:
+                ended = [origin for origin, table in self._tables.items() if origin.lines == table.last_line]
+                await self._pass_on([outcome for origin in ended for outcome in self._tables.pop(origin).end()])
 
     def _feed(self, event: Event) -> Iterator[Outcome]:
         if (table := self._tables.get(event.origin)) is None:

@@ -1,10 +1,9 @@
-"""What the tasks that speak lines over TCP share: addresses, mutual TLS, accepting, and finding dead peers."""
+"""Accepting connections, for `listen` and `serve`."""
 
 import asyncio
-import os
 import socket
-import ssl
 from collections.abc import Awaitable, Callable
+from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,22 +12,13 @@ from ...config.settings import format_address
 from ...config.switches import parse_address
 from ...errors import ConfigError
 from ...logs import ThrottledLog, log, printable
-from ...loops import probe_when_idle
 from .flow import check_positive
-from .lines import READ_BYTES
+from .peer import Peer, cause_of
 
 if TYPE_CHECKING:
     from .door import Door
 
-KEEP_ALIVE = 15, 5, 3  # an idle peer that has gone is found in 30 s
-HANDSHAKE_S = 10.0
 MAX_PEERS = 1000  # of one port, unless max_peers= says otherwise; further ones wait to be accepted
-
-
-class Peer(NamedTuple):
-    name: str
-    reader: asyncio.StreamReader
-    writer: asyncio.StreamWriter
 
 
 class TlsFiles(NamedTuple):
@@ -39,16 +29,6 @@ class TlsFiles(NamedTuple):
 
     def password(self) -> str | None:
         return self.key_pass and Secret(self.key_pass).reveal()
-
-
-def cause_of(error: BaseException) -> str:
-    if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted ({error.verify_message})"
-    if isinstance(error, ssl.SSLError):
-        return f"TLS failed ({(error.reason or 'no reason').lower().replace('_', ' ')})"
-    if isinstance(error, OSError) and error.errno and error.errno > 0:
-        return os.strerror(error.errno).lower()
-    return "it did not answer" if isinstance(error, TimeoutError) else printable(str(error)) or "it hung up"
 
 
 class Port:
@@ -74,7 +54,7 @@ class Port:
         try:
             family = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)[0][0]
             self._socket = socket.create_server((self.host, self.port), family=family, backlog=1024)
-        except OSError as error:
+        except (OSError, UnicodeError) as error:
             raise ConfigError(f"cannot listen on {format_address(self.host, self.port)}: {cause_of(error)}") from None
         self._socket.setblocking(False)
         self.port = self._socket.getsockname()[1]
@@ -93,26 +73,19 @@ class Port:
                     self._places.release()
                     await asyncio.sleep(0.1)
                     continue
-                peer = peers.create_task(self._attend(sock, format_address(*address[:2]), attend))
+                peer = peers.create_task(self._attend(Peer(sock, format_address(*address[:2])), attend))
                 peer.add_done_callback(lambda _: self._places.release())
 
-    async def _attend(self, sock: socket.socket, name: str, attend: Callable[[Peer], Awaitable[None]]) -> None:
-        loop, reader = asyncio.get_running_loop(), asyncio.StreamReader(READ_BYTES)
-        protocol = asyncio.StreamReaderProtocol(reader)
-        probe_when_idle(sock, *KEEP_ALIVE)
-        tls = {"ssl": self._door.context, "ssl_handshake_timeout": HANDSHAKE_S} if self._door else {}
-        try:
-            transport, _ = await loop.connect_accepted_socket(lambda: protocol, sock, **tls)  # type: ignore[arg-type]
-        except OSError as error:
-            self.faults.warning("%s: refused %s: %s", self._label, name, cause_of(error))
-            return
-        try:
-            if self._door and (objection := self._door.objection_to(transport.get_extra_info("ssl_object"))):
-                self.faults.warning("%s: refused %s: %s", self._label, name, objection)
+    async def _attend(self, peer: Peer, attend: Callable[[Peer], Awaitable[None]]) -> None:
+        with closing(peer):
+            try:
+                objection = self._door and self._door.objection_to(await peer.shake_hands(self._door.context))
+            except OSError as error:
+                objection = cause_of(error)
+            if objection:
+                self.faults.warning("%s: refused %s: %s", self._label, peer.name, objection)
             else:
-                await attend(Peer(name, reader, asyncio.StreamWriter(transport, protocol, reader, loop)))
-        finally:
-            transport.abort()
+                await attend(peer)
 
     def close(self) -> None:
         self.faults.flush()
