@@ -1,6 +1,5 @@
 """Starts brokers on loopback, and drives them with the load generator."""
 
-import getpass
 import json
 import os
 import shutil
@@ -19,21 +18,9 @@ from securebroker.mqtt.encode import encode
 HERE = Path(__file__).resolve().parent
 SECUREBROKER = [sys.executable, "-m", "securebroker"]
 
-# Nagle's algorithm off, no limit that would throttle or drop, no persistence, and no log line for each client.
-MOSQUITTO_CONF = """\
-listener {port} 127.0.0.1
-cafile certs/ca.pem
-certfile certs/broker.pem
-keyfile certs/broker.key
-require_certificate true
-use_identity_as_username true
-set_tcp_nodelay true
-max_inflight_messages {inflight}
-max_queued_messages 2000000
-persistence false
-log_type error
-user {user}
-"""
+
+class Failed(Exception):
+    """A broker did not start, or did not deliver everything once and in order."""
 
 
 class Running:
@@ -42,15 +29,16 @@ class Running:
 
     def load_command(self, arguments):
         tls = "--cafile certs/ca.pem --cert certs/client.pem --key certs/client.key"
-        return [self.folder / "mqttload", *f"--port {self.port} {tls} --timeout 300 {arguments}".split()]
+        where = f"--port {self.port} --broker-pid {self.process.pid}"
+        return [self.folder / "mqttload", *f"{where} {tls} --timeout 300 {arguments}".split()]
 
     def load(self, arguments, *, keeps_order=True):
-        """The load generator's report. Anything lost, repeated or out of order ends the benchmark."""
+        """The load generator's report."""
         done = subprocess.run(self.load_command(arguments), cwd=self.folder, capture_output=True, text=True)
         report = {} if done.returncode else json.loads(done.stdout)
         faults = ["duplicated", "foreign"] + ["out_of_order"] * keeps_order  # a group keeps only each key's
         if not report or any(report.get(fault) for fault in faults):
-            sys.exit(f"error: mqttload {arguments}: {done.stdout}{done.stderr}")
+            raise Failed(f"mqttload {arguments}: {done.stdout}{done.stderr}")
         return report
 
     def connect(self, client_id):
@@ -88,32 +76,31 @@ def workshop(parent):
 def securebroker(folder, *, keep_store=False, constraints=HERE / "constraints.ini"):
     if not keep_store:
         shutil.rmtree(folder / "data", ignore_errors=True)
-    port = _free_port()
+    port = free_port()
     listener = ["SSLListener", "--host", "127.0.0.1", "-p", str(port)]
-    return _running([*SECUREBROKER, *listener, "--constraints", constraints], folder, port)
-
-
-def mosquitto(folder, program, inflight):
-    port = _free_port()
-    (folder / "mosquitto.conf").write_text(MOSQUITTO_CONF.format(port=port, inflight=inflight, user=getpass.getuser()))
-    return _running([program, "-c", "mosquitto.conf"], folder, port)
+    return running(
+        [*SECUREBROKER, *listener, "--constraints", constraints, "--access", HERE / "access.ini"], folder, port
+    )
 
 
 @contextmanager
-def _running(command, folder, port):
+def running(command, folder, port):
     began = time.monotonic()
-    with (folder / "broker.log").open("w") as log, subprocess.Popen(command, cwd=folder, stderr=log) as process:
+    with (
+        (folder / "broker.log").open("w") as log,
+        subprocess.Popen(command, cwd=folder, stdout=log, stderr=log) as process,
+    ):
         try:
             while not _listens(port):
                 if process.poll() is not None or time.monotonic() > began + 30:
-                    sys.exit(f"error: {command[0]} did not start:\n{(folder / 'broker.log').read_text()}")
-                time.sleep(0.02)
+                    raise Failed(f"{command[0]} did not start:\n{(folder / 'broker.log').read_text()}")
+                time.sleep(0.01)
             yield Running(folder, port, process, time.monotonic() - began)
         finally:
-            process.terminate()
+            process.kill()
 
 
-def _free_port():
+def free_port():
     with socket.create_server(("127.0.0.1", 0)) as sock:
         return sock.getsockname()[1]
 

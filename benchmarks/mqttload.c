@@ -39,7 +39,7 @@ enum { ID_AT = 9, ID_LEN = 5, SEQ_AT = 22, SEQ_LEN = 10, T_AT = 37, T_LEN = 16, 
 static struct {
     const char *host, *port, *cafile, *cert, *key, *mode, *prefix, *share;
     long mqtt, pubs, subs, count, size, qos, window, e2e_window, topics, rate;
-    long persistent, unbatched, conns, hold, broker_pid, timeout, stall;
+    long persistent, own_topics, unbatched, conns, hold, broker_pid, timeout, stall;
 } opt = {
     .host = "127.0.0.1", .mode = "live", .prefix = "load", .mqtt = 4, .pubs = 1, .subs = 1,
     .count = 100000, .size = 128, .window = 64, .e2e_window = -1, .topics = 1,
@@ -71,6 +71,7 @@ static const struct {
     {"topics", 0, &opt.topics, 1, 100000000, "distinct topics (1)"},
     {"rate", 0, &opt.rate, 0, 1000000, "pace to this many msg/s and report latency"},
     {"persistent", 0, &opt.persistent, 1, 1, "subscriber sessions outlive the connection"},
+    {"own-topics", 0, &opt.own_topics, 1, 1, "a topic for each subscriber, who takes only that"},
     {"unbatched", 0, &opt.unbatched, 1, 1, "one TLS record per publish"},
     {"conns", 0, &opt.conns, 1, 1000000, "connections in idle mode (1000)"},
     {"hold", 0, &opt.hold, 0, 60000, "seconds to hold idle connections (1)"},
@@ -229,7 +230,8 @@ static void queue_connect(Client *c) {
 static void queue_subscribe(Client *c) {
     char filter[2 * MAX_NAME + 16];
     int n = opt.share ? sprintf(filter, "$share/%s/%s/+", opt.share, opt.prefix)
-                      : sprintf(filter, "%s/+", opt.prefix);
+            : opt.own_topics ? sprintf(filter, "%s/%ld", opt.prefix, c->index)
+                             : sprintf(filter, "%s/+", opt.prefix);
     put_header(&c->out, SUBSCRIBE, 2, 5 + (opt.mqtt == 5) + n);
     put16(&c->out, 1);
     if (opt.mqtt == 5) put8(&c->out, 0);
@@ -301,6 +303,7 @@ static void check_delivery(Client *c, const uint8_t *payload, long size) {
     uint64_t seq = read_digits(payload + SEQ_AT, SEQ_LEN);
     uint64_t m = seq * opt.pubs + pub;
     if (pub >= (uint64_t)opt.pubs || m >= (uint64_t)opt.count ||
+        (opt.own_topics && (long)m % opt.subs != c->index) ||
         memcmp(payload + T_AT + T_LEN, pubs[pub].payload + T_AT + T_LEN, size - T_AT - T_LEN)) {
         foreign++;
         return;
@@ -495,7 +498,7 @@ static Client *new_clients(Role role, long n) {
             c->payload[head] = 'x';
             memcpy(c->payload + opt.size - 2, "\"}", 2);
         } else if (role == SUBSCRIBER) {
-            c->seen = opt.share && i ? clients[0].seen : zeroed(opt.count / 8 + 1, 1);
+            c->seen = (opt.share || opt.own_topics) && i ? clients[0].seen : zeroed(opt.count / 8 + 1, 1);
             c->next_seq = zeroed(opt.pubs, sizeof *c->next_seq);
         }
     }
@@ -560,7 +563,7 @@ static long send_limit(int64_t start, bool online) {
     }
     if (online && opt.e2e_window) {
         long slowest = received;
-        for (long i = 0; !opt.share && i < opt.subs; i++)
+        for (long i = 0; !opt.share && !opt.own_topics && i < opt.subs; i++)
             if (subs[i].received < slowest) slowest = subs[i].received;
         if (slowest + opt.e2e_window < limit) limit = slowest + opt.e2e_window;
     }
@@ -710,6 +713,7 @@ static void parse_options(int argc, char **argv) {
     if (strcmp(opt.mode, "live") && strcmp(opt.mode, "idle")) opt.qos = opt.persistent = 1;
     if (opt.e2e_window < 0) opt.e2e_window = opt.qos ? 0 : 1000;
     if (opt.rate) opt.unbatched = 1;
+    if (opt.own_topics) opt.topics = opt.subs;
 }
 
 static void setup_tls(void) {
@@ -751,7 +755,7 @@ int main(int argc, char **argv) {
 
     pubs = new_clients(PUBLISHER, opt.pubs);
     subs = new_clients(SUBSCRIBER, opt.subs);
-    expected = opt.share ? opt.count : opt.count * opt.subs;
+    expected = opt.share || opt.own_topics ? opt.count : opt.count * opt.subs;
     last_input = now();
     deadline = last_input + opt.timeout * 1000000000LL;
     field("\"mode\":\"%s\"", opt.mode);

@@ -1,0 +1,67 @@
+"""The other brokers, each on loopback with mutual TLS, and with no limit that the load reaches."""
+
+import getpass
+import shutil
+
+from harness import free_port, running
+
+# Nagle's algorithm is off, and there is no log line for each client.
+MOSQUITTO = """\
+listener {port} 127.0.0.1
+cafile certs/ca.pem
+certfile certs/broker.pem
+keyfile certs/broker.key
+require_certificate true
+use_identity_as_username true
+set_tcp_nodelay true
+max_inflight_messages {inflight}
+max_queued_messages 2000000
+log_type error
+user {user}
+"""
+CRASH_SAFE = "persistence true\npersistence_location peer/\nautosave_on_changes true\nautosave_interval 1\n"
+
+NATS = """\
+server_name: peer
+listen: "127.0.0.1:{other_port}"
+jetstream {{ store_dir: "peer" }}
+mqtt {{
+    listen: "127.0.0.1:{port}"
+    max_ack_pending: 30000
+    tls {{ ca_file: "certs/ca.pem", cert_file: "certs/broker.pem", key_file: "certs/broker.key", verify: true }}
+}}
+"""
+
+AMQTT = """\
+listeners:
+  default:
+    type: tcp
+    bind: 127.0.0.1:{port}
+    ssl: true
+    cafile: certs/ca.pem
+    certfile: certs/broker.pem
+    keyfile: certs/broker.key
+plugins:
+  amqtt.plugins.authentication.AnonymousAuthPlugin:
+    allow_anonymous: true
+"""
+
+
+def _start(folder, program, template, **values):
+    port = free_port()
+    shutil.rmtree(folder / "peer", ignore_errors=True)
+    (folder / "peer").mkdir()
+    (folder / "peer.conf").write_text(template.format(port=port, **values))
+    return running([program, "-c", "peer.conf"], folder, port)
+
+
+def mosquitto(folder, program, inflight, *, is_crash_safe=False):
+    return _start(folder, program, MOSQUITTO + CRASH_SAFE * is_crash_safe, inflight=inflight, user=getpass.getuser())
+
+
+def nats(folder, program):
+    return _start(folder, program, NATS, other_port=free_port())
+
+
+def amqtt(folder, program):
+    return _start(folder, program, AMQTT)

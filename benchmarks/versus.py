@@ -1,0 +1,143 @@
+"""securebroker and the other brokers in turn, under the same load."""
+
+import statistics
+import sys
+from collections.abc import Callable
+from typing import NamedTuple
+
+import harness
+import peers
+
+SLOW_SHARE = 1 / 100  # of a case's messages, for the peers that would take many minutes
+PEER_PATIENCE = "--timeout 30 --stall 5"
+
+
+class Row(NamedTuple):
+    title: str
+    field: str
+    target: str = ""
+    is_met: Callable[..., bool] | None = None
+    """Takes our figure, Mosquitto's and NATS's."""
+
+
+def times(least, *, ahead_of_nats=False):
+    def is_met(ours, mosquitto, nats):
+        return ours >= least * mosquitto and (not ahead_of_nats or ours > (nats or 0))
+
+    return f"{least:g} times" + ", and ahead of NATS" * ahead_of_nats, is_met
+
+
+class Case(NamedTuple):
+    load: str
+    count: int
+    rows: list[Row]
+    unit: str = "--count"
+
+
+DURABLE = "--qos 1 --persistent --e2e-window 5000"
+CASES = {
+    "qos0": Case("", 1_000_000, [Row("QoS 0, one to one", "per_s", *times(4))]),
+    "unbatched": Case("--unbatched", 500_000, [Row("The same, a TLS record for each", "per_s", *times(2.5))]),
+    "fanout": Case(
+        "--subs 50 --e2e-window 200", 20_000, [Row("QoS 0, one to 50", "per_s", *times(15, ahead_of_nats=True))]
+    ),
+    "qos1": Case(
+        f"{DURABLE} --pubs 10 --window 64",
+        300_000,
+        [Row("QoS 1, 10 publishers, window 64", "per_s", *times(2, ahead_of_nats=True))],
+    ),
+    "lockstep": Case(
+        f"{DURABLE} --pubs 200 --window 1", 100_000, [Row("QoS 1, 200 publishers, window 1", "per_s", *times(1))]
+    ),
+    "lone": Case(f"{DURABLE} --window 1", 10_000, [Row("QoS 1, one publisher, window 1", "per_s")]),
+    "fleet": Case(
+        "--qos 1 --persistent --pubs 10 --window 64 --subs 2000 --own-topics",
+        100_000,
+        [Row("QoS 1, 2,000 durable subscribers with a topic each", "per_s", *times(1))],
+    ),
+    "latency": Case(
+        "--rate 1000",
+        3000,
+        [
+            Row(
+                "Median latency at 1,000 a second, QoS 0, in µs",
+                "p50_us",
+                "at most 1.5 times",
+                lambda a, b, _: a <= 1.5 * b,
+            )
+        ],
+    ),
+    "backlog": Case(
+        "--mode offline --pubs 10",
+        1_000_000,
+        [
+            Row("Backlog of 1,000,000: fill", "fill_per_s", *times(1.5)),
+            Row("Its drain", "drain_per_s", *times(5)),
+            Row("Its peak RSS in MiB", "peak_mib", "under 80", lambda ours, *_: ours < 80),
+        ],
+    ),
+    "idle": Case(
+        "--mode idle",
+        10_000,
+        [
+            Row(
+                "10,000 idle connections: KiB for each", "broker_kb_per_conn", "at most 45", lambda ours, *_: ours <= 45
+            ),
+            Row("Their handshakes", "connect_per_s", *times(0.8)),
+        ],
+        unit="--conns",
+    ),
+}
+HEADING = (
+    "| A second | securebroker | Mosquitto | Ratio | Target | NATS | amqtt | Crash-safe Mosquitto |\n"
+    "|---|--:|--:|--:|---|--:|--:|--:|"
+)
+
+
+def verdict(target, met):
+    return f"{target}: {'met' if met else 'MISSED'}" if target else ""
+
+
+def _once(starting, case, options, share=1.0, patience=""):
+    with starting as broker:
+        count = max(int(case.count * share), min(case.count, 1000))
+        report = broker.load(f"{case.load} {case.unit} {count} --mqtt {options.mqtt} {patience}")
+        return report | {"peak_mib": broker.peak_mib()}
+
+
+def _other(name, start, case, options, share):
+    """One run, which may fail. Memory is not shown for a smaller load."""
+    try:
+        return _once(start(), case, options, share, PEER_PATIENCE) | ({"peak_mib": None} if share < 1 else {})
+    except harness.Failed as failure:
+        print(f"{name}: {failure}".strip(), file=sys.stderr)
+        return None
+
+
+def compare(folder, case, options):
+    """The rows of one case. The brokers take turns, so that a slow spell of the machine falls on all."""
+
+    def mosquitto(**settings):
+        return peers.mosquitto(folder, options.mosquitto, options.inflight, **settings)
+
+    pairs = [
+        (_once(harness.securebroker(folder), case, options), _once(mosquitto(), case, options))
+        for _ in range(options.runs)
+    ]
+    others = {
+        "NATS": (options.nats, lambda: peers.nats(folder, options.nats), 1),
+        "amqtt": (options.amqtt, lambda: peers.amqtt(folder, options.amqtt), SLOW_SHARE),
+        "Crash-safe": (not options.quick, lambda: mosquitto(is_crash_safe=True), SLOW_SHARE),
+    }
+    reports = [
+        _other(name, start, case, options, share) if is_on else {} for name, (is_on, start, share) in others.items()
+    ]
+    for row in case.rows:
+        ours, theirs = (statistics.median(pair[side][row.field] for pair in pairs) for side in (0, 1))
+        figures = [report and report.get(row.field) for report in reports]
+        cells = [
+            "failed" if r is None else f"{figure:,.0f}" if figure else ""
+            for r, figure in zip(reports, figures, strict=True)
+        ]
+        judged = verdict(row.target, row.is_met and row.is_met(ours, theirs, figures[0]))
+        yield f"| {row.title} | {ours:,.0f} | {theirs:,.0f} | {ours / theirs:.2f} | {judged} | {' | '.join(cells)} |"
