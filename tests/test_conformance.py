@@ -302,12 +302,30 @@ def test_nothing_behind_a_refused_connect_or_a_disconnect_is_obeyed(broker, conn
     watcher.assert_quiet()
 
 
+def test_mqtt_3_client_with_no_keep_alive_is_held_to_the_limit(start, connect):
+    assert connect(start(switches="--max-keepalive 1"), version=V311, keep_alive=0).read() is None
+
+
 def test_will_follows_a_protocol_error_even_in_a_disconnect(broker, connect, version):
     """[MQTT-3.1.2-8]"""
     watcher = connect(broker)
     watcher.subscribe("w")
     connect(broker, version=version, will=mqtt.Will("w", b"gone")).send(packet(0xE1))
     assert watcher.payloads(1) == [b"gone"]
+
+
+def test_receive_maximum_holds_back_no_pubrel(broker, connect):
+    """[MQTT-3.3.4-10]"""
+    subscriber, publisher = connect(broker, "s", durable=True), connect(broker)
+    subscriber.subscribe("t", 2)
+    releases = []
+    for _ in range(3):
+        publisher.publish("t", qos=2)
+        subscriber.send(mqtt.PubRec(subscriber.expect(mqtt.Publish).packet_id))
+        releases.append(subscriber.expect(mqtt.PubRel))
+    subscriber.vanish()
+    subscriber = connect(broker, "s", durable=True, receive_maximum=1)
+    assert [subscriber.read() for _ in releases] == releases
 
 
 def test_dup_is_neither_passed_on_nor_trusted(broker, connect, version):
@@ -338,6 +356,16 @@ def test_delivery_that_has_begun_outlasts_its_subscription(broker, connect, vers
     subscriber.unsubscribe("t")
     subscriber.vanish()
     assert connect(broker, "s", version, durable=True).payloads(1) == [b"begun"]
+
+
+def test_identifier_comes_once_for_each_subscription_that_has_it(broker, connect):
+    """[MQTT-3.3.4-4]"""
+    subscriber, publisher = connect(broker), connect(broker)
+    for topic_filter in ("a/+", "a/#", "a/#"):
+        subscriber.subscribe(topic_filter, identifier=5)
+    for qos in (0, 1):
+        publisher.publish("a/b", qos=qos)
+        assert subscriber.receive().properties.subscription_ids == (5, 5)
 
 
 def test_aliases_end_with_the_connection(broker, connect):

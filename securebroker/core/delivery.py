@@ -48,7 +48,8 @@ class Interest(Struct, frozen=True):
 
 
 def _merge(all_terms: Sequence[Terms]) -> Terms:
-    identifiers = sorted({identifier for terms in all_terms for identifier in terms.identifiers})
+    # One for each subscription, even if they are equal. [MQTT-3.3.4-4]
+    identifiers = sorted(identifier for terms in all_terms for identifier in terms.identifiers)
     return Terms(
         max(terms.qos for terms in all_terms),
         any(terms.keep_retain for terms in all_terms),

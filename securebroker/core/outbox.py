@@ -231,7 +231,9 @@ class Outbox:
         self._withdraw_ungranted()
         # The client may have come back with a smaller Receive Maximum. [MQTT-3.3.4-9]
         room = outlet.window - (len(window.flights) - len(window.unsent))
-        flights = [window.unsent.pop(packet_id) for packet_id in list(window.unsent)[: max(0, room)]]
+        # That holds back only PUBLISH, and never a PUBREL. [MQTT-3.3.4-10]
+        due = [key for place, (key, flight) in enumerate(window.unsent.items()) if place < room or flight.released]
+        flights = [window.unsent.pop(packet_id) for packet_id in due]
         self.send(flights)
         if flights or not window.unsent:
             self._pump_later()

@@ -99,12 +99,10 @@ def _keep_alive(connect: Connect, limits: Limits) -> int:
     limit = limits.max_keepalive_s
     if limit is None or 0 < connect.keep_alive <= limit:
         return connect.keep_alive
-    if connect.version == V5:
+    if connect.version == V5 or not connect.keep_alive:  # 3.1.1 lets a server cut off one that never pings
         return min(limit, 0xFFFF)
     # 3.1.1 cannot tell a client to ping sooner, so it would be cut off again and again without knowing why.
-    raise Rejected(
-        f"its keep-alive must be from 1 to {limit} s; see --max-keepalive", Reason.CLIENT_IDENTIFIER_NOT_VALID
-    )
+    raise Rejected(f"its keep-alive can be {limit} s at most; see --max-keepalive", Reason.CLIENT_IDENTIFIER_NOT_VALID)
 
 
 def _will(connect: Connect, identity: str, client_id: str, hub: Hub) -> WillRow | None:
