@@ -41,6 +41,10 @@ def sizes(messages: Iterable[Envelope]) -> list[int]:
     return [len(message.payload) + len(message.topic) + len(message.properties) for message in messages]
 
 
+def any_mortal(messages: list[Envelope]) -> bool:
+    return [message.lifetime for message in messages].count(None) < len(messages)
+
+
 def trial_message(topic: str, payload: bytes, retain: bool) -> Envelope:
     """One that nobody sent, with all that rules look at."""
     return Envelope(topic, payload, 0, retain, "", "", 0)

@@ -215,7 +215,7 @@ def test_backlog_that_loses_its_grant_is_counted(world, caplog):
 
 def test_access_file_ends_the_administration_of_anonymous(start, connect, quick_reloads):
     client = connect(start())
-    assert client.subscribe("$SYS/#").codes == [1]
+    assert client.subscribe("$SYS/other/#").codes == [1]
     FILE.write_text("[#] { publish=* }")
     wait_until(lambda: client.publish("$CONTROL/retained/list", b"").code == 0x87)
 

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.decode import Decoder
-from securebroker.mqtt.encode import encode
+from securebroker.mqtt.encode import encode, encode_alike_publishes, encode_publish
 from securebroker.mqtt.packets import V5, V311
 from securebroker.mqtt.properties import Properties
 
@@ -206,3 +206,30 @@ def test_publishes_in_one_read_decode_as_they_do_alone(version, parts):
     packets = [bytes([first, len(body)]) + body for first, body in [(0x30, b"\0\1a\0"), *parts]]
     alone = takewhile(bool, (Decoder(version).feed(packet) for packet in packets))
     assert Decoder(version).feed(b"".join(packets)) == [packet for [packet] in alone]
+
+
+ALIKE = st.builds(
+    lambda topic, qos, packet_id, payload, properties: mqtt.Publish(
+        topic, payload, qos, False, packet_id * qos, False, properties
+    ),
+    st.sampled_from(["a", "ab", "a\x01"]),
+    st.integers(0, 1),
+    st.sampled_from([1, 256, 0x6100]),
+    st.sampled_from([b"", b"\0", b"\x01\0\0"]),
+    st.sampled_from([Properties(), Properties(content_type="a"), Properties(content_type="a", message_expiry=1)]),
+)
+
+
+@given(st.lists(ALIKE, max_size=8), st.sampled_from([mqtt.V311, mqtt.V5]))
+def test_publish_that_resembles_the_last_is_read_as_it_would_be_alone(packets, version):
+    pieces = [encode(packet, version) for packet in packets]
+    assert Decoder(version).feed(b"".join(pieces)) == [Decoder(version).feed(piece)[0] for piece in pieces]
+
+
+@given(st.lists(st.binary(max_size=200), min_size=1), st.integers(0, 2), st.sampled_from([None, b"", b"\x0b\x01"]))
+def test_publishes_encoded_together_are_the_same_as_one_by_one(payloads, qos, properties):
+    ids = [(255 + n) * bool(qos) for n in range(len(payloads))]
+    alone = [
+        encode_publish(qos << 1, "t", key, properties, payload) for key, payload in zip(ids, payloads, strict=True)
+    ]
+    assert encode_alike_publishes(qos << 1, "t", ids if qos else None, properties, payloads) == b"".join(alone)

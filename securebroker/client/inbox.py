@@ -3,12 +3,14 @@
 import asyncio
 import threading
 import zlib
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from ..errors import SecureBrokerError
 from ..logs import log, quoted
+from ..mqtt.encode import encode_success
 from ..mqtt.packets import PubAck, PubComp, Publish, PubRec, PubRel
 from ..mqtt.wire import MAX_VARINT
 from .answers import DONE, UNREAD, Answer, Delivery, label_of
@@ -42,6 +44,9 @@ class Inbox:
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
+        self._handed_in: deque[tuple[Delivery, Answer]] = deque()
+        """Answers from other threads."""
+        self._will_collect = False
         self._starting = True
         self._reviews_without_answer = 0
         self._review_timer = self._loop.call_later(REVIEW_S, self._review)
@@ -164,8 +169,11 @@ class Inbox:
 
     def _acknowledge(self, delivery: Delivery, answer: Answer) -> None:
         if threading.get_ident() != self._thread:
-            with suppress(RuntimeError):  # the client has closed, so the message stays unacknowledged
-                self._loop.call_soon_threadsafe(self._acknowledge, delivery, answer)
+            self._handed_in.append((delivery, answer))
+            if not self._will_collect:
+                self._will_collect = True
+                with suppress(RuntimeError):  # the client has closed, so the message stays unacknowledged
+                    self._loop.call_soon_threadsafe(self._collect)
             return
         delivery.holders -= 1
         if not delivery.holders and self._deliveries.get(delivery.packet.packet_id) is delivery:
@@ -173,6 +181,11 @@ class Inbox:
             self._answer(delivery)
             if answer.brings_it_back and answer is not UNREAD:
                 self._send_back_followers()
+
+    def _collect(self) -> None:
+        self._will_collect = False
+        for _ in range(len(self._handed_in)):
+            self._acknowledge(*self._handed_in.popleft())
 
     def _send_back_followers(self) -> None:
         """The unread messages behind one that is to be retried, of the same key, must not overtake it."""
@@ -195,7 +208,10 @@ class Inbox:
             self._sent_back.add(delivery.packet.packet_id)
         if self._connection:
             kind = PubAck if delivery.packet.qos == 1 else PubRec
-            self._connection.send(kind(delivery.packet.packet_id, *delivery.answer))
+            if delivery.answer is DONE:
+                self._connection.write(encode_success(kind, delivery.packet.packet_id))
+            else:
+                self._connection.send(kind(delivery.packet.packet_id, *delivery.answer))
 
     def _stop_starting(self) -> None:
         """A message that one subscription has had stops waiting for another, which may be a leftover."""

@@ -1,6 +1,7 @@
 """The messages that wait for a program. The client fills a mailbox, and a subscription empties it."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Callable
 from copy import copy
@@ -28,6 +29,7 @@ class Mailbox:
         self._error: SecureBrokerError | None = None
         self._messages: deque[Message] = deque()
         self._bytes = 0
+        self._lock = threading.Lock()  # for those two, as any thread may call `take_now`
         self._in_gap = False
         self._changed = asyncio.Event()
         self._demand = demand
@@ -50,9 +52,11 @@ class Mailbox:
             return
         message.after_gap |= self._in_gap
         self._in_gap = False
-        self._messages.append(message)
-        self._bytes += _cost(message)
-        self._changed.set()
+        with self._lock:
+            self._messages.append(message)
+            self._bytes += _cost(message)
+        if self._readers:
+            self._changed.set()
 
     def note_gap(self, cause: str) -> None:
         if not self._in_gap and not self.tap:
@@ -64,15 +68,16 @@ class Mailbox:
     def extract(self, wanted: Callable[[Message], bool]) -> list[Message]:
         """Takes some messages out. A gap before one of them passes to the next that stays."""
         taken, kept, gap = [], deque[Message](), False
-        for message in self._messages:
-            gap |= message.after_gap
-            if wanted(message):
-                taken.append(message)
-                self._bytes -= _cost(message)
-            else:
-                message.after_gap, gap = gap, False
-                kept.append(message)
-        self._messages = kept
+        with self._lock:
+            for message in self._messages:
+                gap |= message.after_gap
+                if wanted(message):
+                    taken.append(message)
+                    self._bytes -= _cost(message)
+                else:
+                    message.after_gap, gap = gap, False
+                    kept.append(message)
+            self._messages = kept
         self._in_gap |= gap
         return taken
 
@@ -82,32 +87,38 @@ class Mailbox:
             self.ended, self._error = True, error
             self._changed.set()
 
-    def take_ready(self, limit: float) -> list[Message]:
-        messages = [self._messages.popleft() for _ in range(0 if self.ended else int(min(limit, len(self._messages))))]
-        self._bytes -= sum(map(_cost, messages))
-        return messages
+    def take_now(self) -> Message | None:
+        """The next message, if that needs no wait."""
+        return None if self.ended else self._pop()
+
+    def _pop(self) -> Message | None:
+        with self._lock:
+            if not self._messages:
+                return None
+            message = self._messages.popleft()
+            self._bytes -= _cost(message)
+            return message
 
     async def take(self, timeout: float | None = None) -> Message | None:
         """None once it has ended."""
         self._demand.set()
-        if not self._messages and not self.ended:
-            self._readers += 1
-            try:
-                async with asyncio.timeout(timeout):
-                    while not self._messages and not self.ended:
-                        self._changed.clear()
-                        await self._changed.wait()
-            except TimeoutError:
-                raise Timeout(f"no message came for {quoted(self.name)} within {timeout:g} s") from None
-            finally:
-                self._readers -= 1
+        if message := self.take_now():
+            return message
+        self._readers += 1
+        try:
+            async with asyncio.timeout(timeout):
+                while not self.ended and not (message := self._pop()):
+                    self._changed.clear()
+                    await self._changed.wait()
+        except TimeoutError:
+            raise Timeout(f"no message came for {quoted(self.name)} within {timeout:g} s") from None
+        finally:
+            self._readers -= 1
+        if message or not self._error:
+            return message
         # After a failure, what has been received is still handed over, unless the session will bring it again.
-        if self._error and (self.durable or not self._messages):
+        if self.durable or not (message := self._pop()):
             raise copy(self._error)
-        if self.ended and not self._error:
-            return None
-        message = self._messages.popleft()
-        self._bytes -= _cost(message)
         return message
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping
+from itertools import islice
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -114,9 +115,9 @@ class AsyncSubscription(BaseSubscription):
         check_timeout(timeout)
         return self._hand_over(await self._take(timeout))
 
-    def _ready(self, limit: float) -> list[Message]:
+    def _ready(self, limit: int) -> list[Message]:
         """Those that need no wait."""
-        return [message for message in self._mailbox.take_ready(limit) if self._adopt(message)]
+        return [each for each in islice(iter(self._mailbox.take_now, None), limit) if self._adopt(each)]
 
     async def _take(self, timeout: float | None) -> Message | None:
         return self._adopt(await self._mailbox.take(timeout))

@@ -99,6 +99,9 @@ class Subscription(BaseSubscription):
         return self._hand_over(self._take(timeout))
 
     def _take(self, timeout: float | None) -> Message | None:
+        # A group's next message has to wait for the answers so far, as one of them may send it back.
+        if not self._mailbox.group and not self._worker.is_inherited and (message := self._mailbox.take_now()):
+            return self._adopt(message)
         try:
             return self._adopt(self._worker.call(self._mailbox.take(timeout)))
         except ConnectionFailed:

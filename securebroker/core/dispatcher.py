@@ -82,17 +82,19 @@ class Dispatcher:
     def bar_for(self, identity: str, topic: str) -> Verdict | None:
         """Why nothing that this identity publishes to this topic goes to subscribers."""
         route = self._routes.resolve(topic)
-        # One that may not publish there does not learn whether the topic is declared.
-        if route.writers and not route.writers.admits(identity) and not barred(topic):
-            return not_granted(identity, "publish", topic)
+        if route.writers and route.granted_to != identity:
+            if route.writers.admits(identity):
+                route.granted_to = identity
+            elif not barred(topic):  # one that may not publish there does not learn whether the topic is declared
+                return not_granted(identity, "publish", topic)
         return route.barred
 
     def unreadable(self, identity: str, messages: Iterable[Envelope]) -> Collection[str]:
         """Those of their topics that this identity may not read."""
         if not self._routes.access:
             return ()
-        permits = ((topic, self._routes.resolve(topic).readers) for topic in set(map(_topic_of, messages)))
-        return {topic for topic, readers in permits if readers and not readers.admits(identity)}
+        resolve = self._routes.resolve
+        return {topic for topic in set(map(_topic_of, messages)) if not resolve(topic).may_be_read_by(identity)}
 
     def publish(
         self,
@@ -113,19 +115,23 @@ class Dispatcher:
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
         run: list[Envelope] = []
-        run_route = granted = None
+        run_route = None
         in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
         disk_is_full = self._disk.is_full
         if not (in_doubt or disk_is_full or only):
             route = resolve(messages[0].topic)
             if _needs_nothing_more(route, messages):
+                if messages[0].qos or route.qos0_feeds:
+                    for key, message in enumerate(messages, self.last_id + 1):
+                        message.id = key
+                    self.last_id += len(messages)
                 self._dispatch(messages, route)
                 return [ACCEPTED if route.feeds else UNHEARD] * len(messages)
         for message in messages:
             route = cached(message.topic) or resolve(message.topic)
             verdict = route.barred
-            if route.writers and route is not granted and not (verdict := self.bar_for(message.sender, message.topic)):
-                granted = route
+            if route.writers and route.granted_to != message.sender:
+                verdict = self.bar_for(message.sender, message.topic)
             violation = first_violation(route.rules, message) if in_doubt and route.rules and not verdict else None
             if violation:
                 verdict, violation = self._weigh(violation, message)
@@ -273,8 +279,7 @@ class Dispatcher:
 
 def _needs_nothing_more(route: Route, messages: list[Envelope]) -> bool:
     """For a burst to one topic that has passed access and the rules: whether the later steps would all pass it by."""
-    is_queued_or_sifted = messages[0].qos or route.qos0_feeds or route.narrowings is not None
-    return not (is_queued_or_sifted or route.is_regulated or any(map(_retain_of, messages)))
+    return not (route.narrowings is not None or route.is_regulated or any(map(_retain_of, messages)))
 
 
 def _log(throttle: ThrottledLog, what: str, message: Envelope, verdict: Verdict) -> None:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..constraints.where import Where
 from ..errors import StoreError
-from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
+from ..message import MEMORY_OVERHEAD_BYTES, Envelope, any_mortal, sizes
 from ..mqtt.extensions import NOTICE_TOPIC
 from ..mqtt.properties import Properties, encode_forwarded
 from ..mqtt.reasons import Reason
@@ -286,7 +286,7 @@ class Outbox:
         messages, weights, interest = run
         dispatcher = self._services.dispatcher
         barred = dispatcher.unreadable(self.identity, messages)
-        if not barred and interest.own_terms is interest.terms and {m.lifetime for m in messages} == {None}:
+        if not barred and interest.own_terms is interest.terms and not any_mortal(messages):
             return self.window.board(messages, weights, interest.terms)
         flights = []
         now = self._services.clock()

@@ -41,6 +41,16 @@ class Route(Struct):
     observed: list[Feed] = field(default_factory=list)
     observers: list[tuple[Subscriber, Interest]] = field(default_factory=list)
     """They get every message at once, whatever its QoS, and have no say in its fate."""
+    granted_to: str | None = None
+    read_by: str | None = None
+    """The last identities that `writers` and `readers` have admitted, as the next is mostly the same."""
+
+    def may_be_read_by(self, identity: str) -> bool:
+        if self.readers and self.read_by != identity:
+            if not self.readers.admits(identity):
+                return False
+            self.read_by = identity
+        return True
 
     def leads_where(self, other: "Route") -> bool:
         """Under access rules, topics with the same feeds can have different audiences."""

@@ -8,7 +8,9 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, takewhile
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
+
+from msgspec import Struct, structs
 
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
 from .dispatcher import Dispatcher
@@ -22,7 +24,7 @@ MAX_TURNS = 64  # in one go; then the connections are served again
 _A_TURN = "a turn"  # all that a line is known to wait for
 
 
-class Progress(NamedTuple):
+class Progress(Struct, gc=False):
     done: int
     awaits: Hashable = None
     """What the first of the rest has to wait for."""
@@ -62,12 +64,12 @@ class WaitingRoom:
         """Has `publisher` submit these messages, each with its ticket: now, or else when their turn comes."""
         key = messages[0].sender, messages[0].client_id
         if (line := self.lines.get(key) if self.lines else None) is None:
-            done, awaits = publisher.submit(messages, tickets)
-            if awaits is None:
+            progress = publisher.submit(messages, tickets)
+            if progress.awaits is None:
                 return
-            messages, tickets = messages[done:], tickets[done:]
+            messages, tickets = messages[progress.done :], tickets[progress.done :]
             line = self.lines[key] = _Line(key, publisher)
-            self._file(line, awaits)
+            self._file(line, progress.awaits)
         self._set_publisher(line, publisher)
         line.held += zip(messages, tickets, strict=True)
         self._resize(line, _memory(messages))
@@ -149,7 +151,7 @@ class WaitingRoom:
             if cause not in self._by_cause:
                 return
             line = next(iter(self._by_cause[cause]))
-            done, awaits = self._take_turn(line)
+            done, awaits = structs.astuple(self._take_turn(line))
             if done or awaits != cause:  # one that got nowhere keeps its place
                 self._file(line, awaits or (_A_TURN if line.held else None))
                 self.wake(_A_TURN)
@@ -164,9 +166,9 @@ class WaitingRoom:
         messages, tickets = [message for message, _ in turn], [ticket for _, ticket in turn]
         before = _memory(messages)
         if line.publisher and not is_orphan:
-            done, awaits = line.publisher.submit(messages, tickets)
+            done, awaits = structs.astuple(line.publisher.submit(messages, tickets))
         else:
-            done, awaits = progress_of(self._dispatcher.publish_unattended(messages, may_wait=True))
+            done, awaits = structs.astuple(progress_of(self._dispatcher.publish_unattended(messages, may_wait=True)))
         if line.held is not held:  # the connection has ended on one of them
             return Progress(done)
         for _ in range(done):

@@ -46,17 +46,18 @@ class Window:
 
     def settle(self, packet_ids: Iterable[int], qos: int | None = None) -> list[Flight]:
         """Ends flights. With `qos`, an acknowledgement of the wrong kind is ignored, as is an unknown one."""
-        flights, unsent, settled = self.flights, self.unsent, []
+        flights, unsent, settled, size = self.flights, self.unsent, [], 0
         for packet_id in packet_ids:
             flight = flights.get(packet_id)
-            if flight is not None and (qos is None or flight.qos == qos):
+            if flight is not None and (flight.qos == qos or qos is None):
                 del flights[packet_id]
                 settled.append(flight)
-                self.bytes -= flight.size
+                size += flight.size
                 if flight.saved:
                     self._settled.append(flight.sequence)
                 if unsent:
                     unsent.pop(packet_id, None)
+        self.bytes -= size
         return settled
 
     def rewind(self) -> None:

@@ -32,6 +32,7 @@ from .reasons import ProtocolError, Reason, malformed
 from .wire import MAX_ITEMS, MAX_VARINT, Reader
 
 MAX_CONNECT_BYTES = 256 * 1024  # a stranger can make the broker hold no more; it leaves room for the largest will
+MAX_REMEMBERED_BYTES = 256  # of the last properties; longer ones are read each time
 
 _UNKNOWN = 0
 # Each legal first byte of a PUBLISH, with its QoS, RETAIN and DUP. [MQTT-3.3.1-2] [MQTT-3.3.1-4]
@@ -56,7 +57,8 @@ class Decoder:
         self._max_items = MAX_ITEMS if version == _UNKNOWN else MAX_VARINT  # a delivery has more than its publish
         self._partial = bytearray()
         self._needed = 0
-        self._last_name, self._last_topic, self._plain_start = b"", "", b""
+        self._last_name, self._last_topic, self._named_start = b"", "", b""
+        self._last_raw, self._last_properties = b"", NO_PROPERTIES
 
     def feed(self, data: bytes) -> list[Packet]:
         """The packets that `data` completes."""
@@ -81,7 +83,8 @@ class Decoder:
         if self.version == _UNKNOWN and data and data[0] != Connect.header:
             raise ProtocolError("the first packet is not an MQTT CONNECT")  # [MQTT-3.1.0-1]
         at, size, limit, self._needed = 0, len(data), self._max_packet_bytes, 0
-        plain, skip, topic = b"", 0, ""  # a bare QoS 0 PUBLISH to the last one's topic is told by how its body starts
+        # A PUBLISH with no flags but its QoS, no properties and the last one's topic is told by how its body starts.
+        plain, named, skip, topic, v5 = b"", b"", 0, "", self.version == V5
         while at + 1 < size:
             first, length, start = data[at], data[at + 1], at + 2
             if length > 127:
@@ -103,10 +106,20 @@ class Decoder:
                 break
             if first == 0x30 and plain and data[start : (payload_at := start + skip)] == plain and payload_at <= end:
                 packets.append(Publish(topic, data[payload_at:end]))
+            elif (
+                first == 0x32
+                and named
+                and data[start : (id_at := start + len(named))] == named
+                and (payload_at := id_at + 2 + v5) <= end
+                and (packet_id := data[id_at] * 256 + data[id_at + 1])
+                and not (v5 and data[id_at + 2])
+            ):
+                packets.append(Publish(topic, data[payload_at:end], 1, False, packet_id))
             elif first in _PUBLISH_FLAGS:
                 packets.append(self._publish(first, data, start, end))
-                if first == 0x30:
-                    plain, topic = self._plain_start, self._last_topic
+                if self._last_topic is not topic:
+                    named, topic, v5 = self._named_start, self._last_topic, self.version == V5
+                    plain = named and named + b"\0" * v5
                     skip = len(plain)
             elif first == 0x40 and length == 2:
                 packets.append(PubAck(data[start] * 256 + data[start + 1]))
@@ -126,12 +139,7 @@ class Decoder:
                 packet_id = data[at] * 256 + data[at + 1]
                 at += 2
             if self.version == V5:
-                if data[at]:
-                    rest = Reader(data[at:end], self._max_items)
-                    properties = read_properties(rest, "PUBLISH")
-                    at = end - rest.left
-                else:
-                    at += 1
+                properties, at = self._properties_at(data, at, end) if data[at] else (properties, at + 1)
         except IndexError:
             at = end + 1
         if at > end:
@@ -140,10 +148,20 @@ class Decoder:
             raise ProtocolError("PUBLISH has the packet identifier 0")  # [MQTT-2.2.1-3]
         if name != self._last_name:  # a client mostly keeps to one topic, which then is decoded and hashed once
             self._last_topic, self._last_name = _topic(name), name
-            self._plain_start = name and data[start : start + 2] + name + b"\0" * (self.version == V5)
+            self._named_start = name and data[start : start + 2] + name
         if not name and properties.topic_alias is None:
             raise ProtocolError("PUBLISH has neither a topic nor an alias")
         return Publish(self._last_topic, data[at:end], qos, retain, packet_id, dup, properties)
+
+    def _properties_at(self, data: bytes, at: int, end: int) -> tuple[Properties, int]:
+        """And where they end. A stream of messages mostly repeats them."""
+        if self._last_raw and data.startswith(self._last_raw, at, end):
+            return self._last_properties, at + len(self._last_raw)
+        rest = Reader(data[at:end], self._max_items)
+        properties, stop = read_properties(rest, "PUBLISH"), end - rest.left
+        if stop - at <= MAX_REMEMBERED_BYTES:
+            self._last_raw, self._last_properties = data[at:stop], properties
+        return properties, stop
 
     def _other(self, first: int, body: Reader) -> Packet:
         if first == Connect.header:

@@ -1,7 +1,8 @@
 """Packets to bytes."""
 
+from collections.abc import Iterable
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, repeat
 from struct import Struct
 
 from . import wire
@@ -30,7 +31,7 @@ _V311_CONNACK_CODES: dict[int, int] = {
     Reason.NOT_AUTHORIZED: 5,
 }
 
-_pack_ack = Struct(">BBH").pack
+_pack_ack, _pack_id = Struct(">BBH").pack, Struct(">H").pack
 
 
 def encode(packet: Packet, version: int) -> bytes:
@@ -52,13 +53,19 @@ def encode_publish(flags: int, topic: str, packet_id: int, properties: bytes | N
     return b"".join((_publish_head(flags, len(name), len(middle) + len(payload)), name, middle, payload))
 
 
-def encode_plain_publishes(topic: str, properties: bytes | None, payloads: list[bytes]) -> bytes:
-    """QoS 0 packets that differ only in their payloads, with no Python code run for each."""
-    name = topic.encode()
-    rest = name if properties is None else name + wire.varint(len(properties)) + properties
-    lengths = list(map(len, payloads))
-    heads = {n: _publish_head(0, len(name), len(rest) - len(name) + n) + rest for n in set(lengths)}
-    return b"".join(chain.from_iterable(zip(map(heads.__getitem__, lengths), payloads, strict=True)))
+def encode_alike_publishes(
+    flags: int, topic: str, packet_ids: list[int] | None, properties: bytes | None, payloads: list[bytes]
+) -> bytes:
+    """Packets that differ only in their identifiers and payloads, with no Python code run for each."""
+    name, lengths = topic.encode(), list(map(len, payloads))
+    middle = b"" if properties is None else wire.varint(len(properties)) + properties
+    rest_bytes = len(middle) + 2 * bool(packet_ids)
+    start = name if packet_ids else name + middle
+    heads = {n: _publish_head(flags, len(name), rest_bytes + n) + start for n in set(lengths)}
+    columns: list[Iterable[bytes]] = [map(heads.__getitem__, lengths)]
+    if packet_ids:
+        columns += [map(_pack_id, packet_ids), repeat(middle)]
+    return b"".join(chain.from_iterable(zip(*columns, payloads, strict=False)))
 
 
 @lru_cache(maxsize=4096)  # traffic has few shapes, and looking one up is quicker than the arithmetic
@@ -69,6 +76,10 @@ def _publish_head(flags: int, name_bytes: int, rest_bytes: int) -> bytes:
 def encode_success(kind: type[Ack], packet_id: int) -> bytes:
     """The plain acknowledgement, which is the same in both versions."""
     return _pack_ack(kind.header, 2, packet_id)
+
+
+def encode_successes(kind: type[Ack], packet_ids: Iterable[int]) -> bytes:
+    return b"".join(map(_pack_ack, repeat(kind.header), repeat(2), packet_ids))
 
 
 def _body(packet: Packet, version: int) -> bytes:

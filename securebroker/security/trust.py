@@ -55,10 +55,13 @@ def link_of(certificate: x509.Certificate) -> Link:
     return link._replace(holder=certificate.subject.public_bytes() + key, certificate=certificate)
 
 
+_der_of = lru_cache(maxsize=256)(ssl.PEM_cert_to_DER_cert)
+
+
 def issuers_shown(tls: ssl.SSLObject) -> list[bytes] | None:
     """Of the peer's certificate, as DER. None for a resumed session, which has no chain."""
     chain = tls._sslobj.get_verified_chain()  # type: ignore[attr-defined]  # public from Python 3.13 on
-    return [ssl.PEM_cert_to_DER_cert(each.public_bytes()) for each in chain[1:]] if chain else None
+    return [_der_of(each.public_bytes()) for each in chain[1:]] if chain else None
 
 
 @lru_cache(maxsize=256)

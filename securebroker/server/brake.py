@@ -1,7 +1,8 @@
 """Keeps connections that send mostly refused messages from taking the broker's time from the others."""
 
 import math
-from typing import NamedTuple
+
+from msgspec import Struct
 
 FLOOD_SHARE = 2 / 3  # a connection floods while more than this much of what it sends is refused,
 FLOOD_REFUSALS = 16  # once that has gone on for this many,
@@ -9,7 +10,7 @@ NOTICEABLE_S = 0.0002  # and whenever a piece of its input takes this long
 TIME_SHARE = 0.1  # of the broker's time, for all such connections together
 
 
-class Tally(NamedTuple):
+class Tally(Struct, gc=False):
     """What a piece of input came to."""
 
     packets: int = 0

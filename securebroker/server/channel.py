@@ -123,7 +123,8 @@ class Channel(asyncio.Protocol):
                 self.pause_reading()
                 self._loop.call_later(wait_s, self._take_turn)
                 return
-        self._heed_end_of_tls()
+        if self._tls and self._tls.ended:
+            self._heed_end_of_tls()
 
     def _heed_end_of_tls(self) -> None:
         """As with the end of a plain stream, not while reading is paused."""
@@ -197,7 +198,7 @@ class Channel(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         if not self._output:
-            self._loop.call_soon(self.flush)
+            self._doorway.flush_soon(self)
         self._output.append(data)
         self._output_bytes += len(data)
         if self._output_bytes >= FLUSH_BYTES:

@@ -47,6 +47,18 @@ class Doorway:
         self.refusals: Counter[str] = Counter()
         """Since the start, by kind."""
         self._logs: dict[str, ThrottledLog] = {}
+        self._unflushed: list[Channel] = []
+
+    def flush_soon(self, channel: "Channel") -> None:
+        """When the loop's turn ends, by one call for them all."""
+        if not self._unflushed:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._unflushed.append(channel)
+
+    def _flush(self) -> None:
+        channels, self._unflushed = self._unflushed, []
+        for channel in channels:
+            channel.flush()
 
     def record(self, verb: str, peer: str, kind: str, cause: str) -> None:
         """Each kind has its own share of the log, so that a flood of one hides no other."""

@@ -46,9 +46,12 @@ class MqttAdapter(BaseAdapter[mqtt.Packet]):
         return received
 
     def _perform(self, requests: list[mqtt.Packet]) -> int:
-        for kind, packets in groupby(requests, type):
-            if not self._ended:
-                self._handle(kind, list(packets))
+        if len(requests) == 1 and type(only := requests[0]) is mqtt.Publish and not self._ended:  # a common read
+            self._publishing.receive(only.qos, [only])
+        else:
+            for kind, packets in groupby(requests, type):
+                if not self._ended:
+                    self._handle(kind, list(packets))
         if self._decoder.error:
             raise self._decoder.error
         return self._decoder.last_bytes

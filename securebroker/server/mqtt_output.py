@@ -7,7 +7,7 @@ from msgspec import structs
 
 from ..core.delivery import Burst, Flight, Terms
 from ..message import Envelope
-from ..mqtt.encode import encode, encode_plain_publishes, encode_publish, encode_success
+from ..mqtt.encode import encode, encode_alike_publishes, encode_publish, encode_success
 from ..mqtt.extensions import ORIGINS, SENDER, TIME
 from ..mqtt.packets import MAX_PACKET_ID, V5, Ack, ConnAck, Connect, Disconnect, FilterAck, PubRel
 from ..mqtt.properties import NO_PROPERTIES, encode_property
@@ -19,6 +19,8 @@ MAX_ALIASED_TOPIC_CHARS = 1024  # an alias keeps its topic in memory, so a longe
 MIN_UNIFORM_MESSAGES = 16  # fewer are quicker to encode one by one
 
 _all_but_payload = attrgetter("topic", "retain", "properties", "lifetime")
+_manner_of = attrgetter("qos", "identifiers", "retain", "dup", "released")
+_message_of = attrgetter("message")
 
 
 def origin_of(message: Envelope) -> str:
@@ -65,7 +67,7 @@ class MqttOutput:
         shared = None if self._max_aliases else burst.encodings.get(key)
         if shared is not None and len(shared) <= self._max_packet_bytes:
             return shared, 0
-        if len(burst.messages) >= MIN_UNIFORM_MESSAGES and (data := self._uniform(burst.messages, terms)):
+        if len(burst.messages) >= MIN_UNIFORM_MESSAGES and (data := self._uniform(burst.messages, terms, None)):
             burst.encodings[key] = data
             return data, 0
         keep_retain, identifiers, publish = terms.keep_retain, terms.identifiers, self._publish
@@ -78,18 +80,31 @@ class MqttOutput:
             burst.encodings[key] = data
         return data, too_large
 
-    def _uniform(self, messages: list[Envelope], terms: Terms) -> bytes | None:
+    def _uniform(self, messages: list[Envelope], terms: Terms, packet_ids: list[int] | None) -> bytes | None:
         """The quick way for a pipelining publisher, whose messages mostly differ in nothing but their payloads."""
+        if messages[0].topic != messages[-1].topic or self._max_aliases or self._wants_origins:
+            return None
         kinds = set(map(_all_but_payload, messages))
         topic, retain, properties, lifetime = kinds.pop()
-        if kinds or lifetime is not None or (retain and terms.keep_retain) or self._max_aliases or self._wants_origins:
+        if kinds or lifetime is not None or (retain and terms.keep_retain):
             return None
         properties += b"".join(encode_property("subscription_ids", identifier) for identifier in terms.identifiers)
-        data = encode_plain_publishes(topic, properties if self.version == V5 else None, [m.payload for m in messages])
+        flags, payloads = terms.qos << 1 if packet_ids else 0, [message.payload for message in messages]
+        data = encode_alike_publishes(flags, topic, packet_ids, properties if self.version == V5 else None, payloads)
         return data if len(data) <= self._max_packet_bytes else None
+
+    def _uniform_flights(self, flights: list[Flight]) -> bytes | None:
+        kinds = set(map(_manner_of, flights))
+        qos, identifiers, *specials = kinds.pop()
+        if kinds or any(specials):
+            return None
+        packet_ids = [flight.sequence % MAX_PACKET_ID + 1 for flight in flights] if qos else None
+        return self._uniform(list(map(_message_of, flights)), Terms(qos, False, identifiers), packet_ids)
 
     def flights(self, flights: list[Flight]) -> tuple[bytes, list[Flight]]:
         """The packets for `flights`, and those that were left out as too large."""
+        if len(flights) >= MIN_UNIFORM_MESSAGES and (data := self._uniform_flights(flights)):
+            return data, []
         packets, too_large = [], []
         for flight in flights:
             packet_id = flight.sequence % MAX_PACKET_ID + 1 if flight.qos else 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from operator import attrgetter
 from typing import Protocol
 
 from ..core.hub import Hub
@@ -10,12 +11,14 @@ from ..core.verdicts import ACCEPTED, Verdict
 from ..core.waiting import Progress, progress_of
 from ..message import Envelope
 from ..mqtt import packets as mqtt
-from ..mqtt.encode import encode_success
+from ..mqtt.encode import encode_success, encode_successes
 from ..mqtt.properties import NO_PROPERTIES, encode_forwarded
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from .mqtt_connect import RECEIVE_MAXIMUM
 from .mqtt_extensions import take_receipt_wish
 from .mqtt_output import MAX_ALIASES, MqttOutput
+
+_packet_id_of = attrgetter("packet_id")
 
 
 class Wire(Protocol):
@@ -81,8 +84,11 @@ class MqttPublishing:
             return Progress(len(messages))
 
     def _submit(self, messages: list[Envelope], packets: Sequence[mqtt.Publish]) -> Progress:
-        answers = []
         verdicts = self._hub.dispatcher.publish(messages, may_wait=True, stop_when_full=not self._is_v5)
+        if verdicts.count(ACCEPTED) == len(packets) and not self._wants_receipts:
+            self._wire.answer(encode_successes(mqtt.PubAck, map(_packet_id_of, packets)))
+            return Progress(len(packets))
+        answers = []
         try:
             for packet, verdict in zip(packets, verdicts, strict=False):
                 if verdict is ACCEPTED:

@@ -87,14 +87,13 @@ class TlsLayer:
         return b"".join(parts)
 
     def encrypt(self, data: bytes) -> bytes:
-        parts = []
-        for start in range(0, len(data), SLICE_BYTES):
-            try:
-                self._tls.write(data[start : start + SLICE_BYTES])
-            except ssl.SSLError as error:  # as when the peer has left a message of TLS's own half sent
-                raise TlsFailure(_explain(error)) from None
-            parts.append(self._outgoing.read())
-        return b"".join(parts)
+        if len(data) > SLICE_BYTES:
+            return b"".join(self.encrypt(data[at : at + SLICE_BYTES]) for at in range(0, len(data), SLICE_BYTES))
+        try:
+            self._tls.write(data)
+        except ssl.SSLError as error:  # as when the peer has left a message of TLS's own half sent
+            raise TlsFailure(_explain(error)) from None
+        return self._outgoing.read()
 
     def take_output(self) -> bytes:
         """What TLS itself has to say: handshake messages and alerts."""

@@ -9,7 +9,9 @@ has yet to read is in the tail or on disk, unless a limit has put it below the f
 """
 
 import math
+from bisect import bisect_left
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...constraints import Lane
@@ -142,14 +144,12 @@ class Stream:
         position = max(self.written, self.tail_start)
         messages = self.tail[position - self.tail_start : self.sealed - self.tail_start]
         self.written = self.sealed
-        weights = sizes(messages)
-        offset = self.offset - sum(weights)
-        start, chunk_offset = 0, offset
-        for stop, size in enumerate(weights, 1):
-            offset += size
-            if offset - chunk_offset >= CHUNK_BYTES or stop == len(weights):
-                changes.chunks.append(Chunk(self.id, position + stop, offset, messages[start:stop]))
-                start, chunk_offset = stop, offset
+        ends = [0, *accumulate(sizes(messages))]
+        offset, start = self.offset - ends[-1], 0
+        while start < len(messages):
+            stop = min(bisect_left(ends, ends[start] + CHUNK_BYTES, start), len(messages))
+            changes.chunks.append(Chunk(self.id, position + stop, offset + ends[stop], messages[start:stop]))
+            start = stop
 
     def forget_below(self, position: int) -> int:
         """Shortens the tail. Returns the memory that this frees."""

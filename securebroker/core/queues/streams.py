@@ -5,7 +5,7 @@ from functools import partial
 from operator import attrgetter
 
 from ...constraints import Overflow
-from ...message import Envelope, sizes
+from ...message import Envelope, any_mortal, sizes
 from ...store.interface import Changes, Store
 from ..disk import Disk
 from ..journal import Journal
@@ -14,8 +14,6 @@ from .cursor import Cursor, Reader
 from .stream import Stream
 
 SMALL_BYTES = 128  # a small message in the store
-
-_lifetime_of = attrgetter("lifetime")
 
 
 class Streams:
@@ -46,7 +44,7 @@ class Streams:
     def append(self, streams: list[Stream], messages: list[Envelope]) -> None:
         weights = sizes(messages)
         size = sum(weights)
-        is_mortal = set(map(_lifetime_of, messages)) != {None}
+        is_mortal = any_mortal(messages)
         for stream in streams:
             if stream.lane.overflow is Overflow.DROP_NEWEST and not stream.has_room(len(weights), size):
                 for cursor in stream.cursors:

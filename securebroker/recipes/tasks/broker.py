@@ -66,7 +66,7 @@ class Subscribe(Task):
     async def run(self) -> None:
         while self._left:
             messages = [await anext(self._messages)]
-            messages += self._messages._ready(min(MAX_TOGETHER, self._left) - 1)
+            messages += self._messages._ready(int(min(MAX_TOGETHER, self._left)) - 1)
             self._left -= len(messages)
             await self.emit([self._event(message) for message in messages])
 
