@@ -3,6 +3,7 @@
 import statistics
 import subprocess
 import time
+import timeit
 
 import harness
 from sdk import PAYLOAD, files
@@ -11,6 +12,7 @@ from securebroker import Client
 
 MAX_GROWTH = 1.25  # of the broker's CPU time for a message, which still counts as flat
 MAX_RESTART_S = 2
+MAX_HELP_S = 0.3
 MAX_STALL_MS = 100
 QOS1 = "--count 200000 --qos 1 --pubs 10 --window 64 --e2e-window 5000"
 
@@ -101,7 +103,13 @@ def large_states(folder):
         yield bystander(broker, "a replay of 100,000 retained messages", replay)
 
 
+def _ask_for_help():
+    subprocess.run([*harness.SECUREBROKER, "--help"], stdout=subprocess.DEVNULL, check=True)
+
+
 def measure(folder, runs):
     """For each case: what it is, the result, any target, and whether that is met."""
+    help_s = statistics.median(timeit.repeat(_ask_for_help, number=1, repeat=runs))
+    yield "`securebroker --help`", f"{help_s:.2f} s", f"under {MAX_HELP_S} s", help_s < MAX_HELP_S
     yield from growth(folder, runs)
     yield from large_states(folder)

@@ -37,7 +37,7 @@ class Case(NamedTuple):
 DURABLE = "--qos 1 --persistent --e2e-window 5000"
 CASES = {
     "qos0": Case("", 1_000_000, [Row("QoS 0, one to one", "per_s", *times(4))]),
-    "unbatched": Case("--unbatched", 500_000, [Row("The same, a TLS record for each", "per_s", *times(2.5))]),
+    "unbatched": Case("--unbatched", 500_000, [Row("QoS 0, one to one, a TLS record for each", "per_s", *times(2.5))]),
     "fanout": Case(
         "--subs 50 --e2e-window 200", 20_000, [Row("QoS 0, one to 50", "per_s", *times(15, ahead_of_nats=True))]
     ),
@@ -72,8 +72,8 @@ CASES = {
         1_000_000,
         [
             Row("Backlog of 1,000,000: fill", "fill_per_s", *times(1.5)),
-            Row("Its drain", "drain_per_s", *times(5)),
-            Row("Its peak RSS in MiB", "peak_mib", "under 80", lambda ours, *_: ours < 80),
+            Row("Backlog of 1,000,000: drain", "drain_per_s", *times(5)),
+            Row("Backlog of 1,000,000: peak RSS in MiB", "peak_mib", "under 80", lambda ours, *_: ours < 80),
         ],
     ),
     "idle": Case(
@@ -83,7 +83,7 @@ CASES = {
             Row(
                 "10,000 idle connections: KiB for each", "broker_kb_per_conn", "at most 45", lambda ours, *_: ours <= 45
             ),
-            Row("Their handshakes", "connect_per_s", *times(0.8)),
+            Row("10,000 idle connections: handshakes", "connect_per_s", *times(0.8)),
         ],
         unit="--conns",
     ),

@@ -2,15 +2,17 @@
 
 import json
 import re
+import runpy
 import shlex
 import sys
 from itertools import pairwise
 from pathlib import Path
 
 import pytest
-from support.programs import ROOT, SECUREBROKER, need, protoc, run
+from support.programs import ROOT, SECUREBROKER, Mosquitto, need, protoc, run
 from support.rules import judge
 
+from securebroker import Client
 from securebroker.cli import main
 from securebroker.config.switches import SWITCHES
 from securebroker.constraints import parse_constraints
@@ -18,6 +20,7 @@ from securebroker.constraints.policy import POLICIES
 from securebroker.constraints.validators import RULE_NAMES
 from securebroker.constraints.where import Where
 from securebroker.recipes.cookbook import Cookbook
+from securebroker.records import payload_of
 from securebroker.security.access import Access
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -133,6 +136,22 @@ def test_recipe_for_java_key_stores_works(launch, cli):
         assert cli(*arguments, command=[need("keytool")]).returncode == 0
     broker = launch(*(word.replace("5434", "0") for word in serving[1:]), "--host", "127.0.0.1")
     assert cli(*(word.replace("5434", str(broker.port)) for word in publishing[1:])).returncode == 0
+
+
+def test_retained_messages_come_over_from_mosquitto(broker, admin_of, tmp_path):
+    kept = {"a b/c": b"\0\xff\n", "-d": b"1"}
+    command = (ROOT / "docs/mosquitto.md").read_text().partition("```sh")[2].partition("```")[0]
+    command = command.replace("securebroker", shlex.join(SECUREBROKER)).replace("mosquitto_sub", need("mosquitto_sub"))
+    with Mosquitto(tmp_path) as old, Client(old.url) as client:
+        client.publish_many(kept.items(), retain=True)
+        command = command.replace("-p 1883", f"-h 127.0.0.1 -p {old.port}")
+        run("-c", command, command=["sh"], cwd=tmp_path, env={"SECUREBROKER_URL": broker.url})
+    assert {record["topic"]: payload_of(record) for record in admin_of(broker).retained()} == kept
+
+
+def test_chart_shows_the_current_figures():
+    chart = runpy.run_path(str(ROOT / "benchmarks/chart.py"))
+    assert chart["ratios"]() and chart["draw"](chart["ratios"]()) == (ROOT / "docs/images/speed.svg").read_text()
 
 
 def test_every_task_and_option_is_described():
