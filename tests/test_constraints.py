@@ -191,6 +191,12 @@ def test_any_rules_give_verdicts_or_an_error_with_a_place(rules, payload):
         assert reason is None or re.match(r"constraints.ini:\d t: .*, got ", reason)
 
 
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize("words", [" field." * 20_000, " field.a" + " " * 100_000], ids=["many", "spaced"])
+def test_long_value_is_searched_for_a_second_rule_in_linear_time(words):
+    assert judge(f"enum=a={words} b,c", b"c") is None
+
+
 def test_every_matching_block_applies():
     constraints = load("[#] { max_length=3 }\na/+ { type=int }\na/b { min=5 }\na/+ { max=7 }")
     assert [rule.line for rule in constraints.rules_for("a/b")] == [1, 2, 3, 4]

@@ -131,5 +131,5 @@ VALIDATORS: dict[str, Callable[[Word, Context], Validator]] = {
 }
 MODIFIERS = ("also", "except", "mode")
 RULE_NAMES = (*VALIDATORS, "required", *MODIFIERS)
-A_RULE = rf"(?:{'|'.join(RULE_NAMES)}|field[.\[][^=]+)\s*="
-"""A regular expression for the start of any rule."""
+A_RULE = rf"(?:{'|'.join(RULE_NAMES)}|field[.\[][^=]{{1,1000}}+)\s*="
+"""A regular expression for the start of any rule. Without the bound, a search would take quadratic time."""
