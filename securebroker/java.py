@@ -133,6 +133,8 @@ def _read_string(data: bytes) -> str | None:
         halves = data.replace(b"\xc0\x80", b"\0").decode(errors="surrogatepass")
     except UnicodeDecodeError:
         return None
+    if _BEYOND_16_BITS.search(halves):  # Java writes two surrogates, and refuses UTF-8's four bytes
+        return None
     return halves.encode("utf-16-be", "surrogatepass").decode("utf-16-be", "surrogatepass")
 
 

@@ -82,6 +82,13 @@ def test_other_payloads_are_not_decoded(name):
         from_java(stream(name))
 
 
+def test_string_in_four_byte_utf8_is_refused_by_the_sdk_as_by_the_broker():
+    payload = to_java("abcd").replace(b"abcd", "😀".encode())
+    assert "not modified UTF-8" in judge("class=java.lang.String", payload)
+    with pytest.raises(ValueError, match="not a serialised Java string"):
+        from_java(payload)
+
+
 @pytest.mark.parametrize(
     ("value", "java_class", "message"),
     [
