@@ -52,6 +52,7 @@ from securebroker.recipes.syntax import parse_file
         ("read in | match '(?=a)' | drop", "1:11", "linear time"),
         ("read in | scrub | drop", "1:11", "name the fields"),
         ("read in | scrub a,b | drop", "1:11", "not a field"),
+        pytest.param(f"read in | scrub {'a.' * 100}a | drop", "1:11", "100 names", id="long field"),
         ("read in | hash md5 | drop", "1:16", "unknown algorithm"),
         ("read in | hash key=secret | drop", "1:11", "does not belong in a recipe"),
         ("read in | buffer 0 | drop", "1:11", "from 1"),
@@ -92,6 +93,13 @@ def test_mistake_in_a_file_has_its_line_and_column(book, place, advice):
     with pytest.raises(ConfigError) as caught:
         recipes.graph(recipes.parse("read in | a | drop", book))
     assert str(caught.value).startswith(f"<recipes>:{place}: ") and advice in str(caught.value)
+
+
+@pytest.mark.timeout(10)
+@pytest.mark.parametrize("comment", ["# old | json", "; a | b", "# " * 60], ids=["#", ";", "many"])
+def test_comment_runs_to_the_end_of_its_line(comment):
+    book = f"a {{\nread in | drop {comment}\n{comment}\nread other | drop\n}}"
+    assert recipes.graph(recipes.parse("a", book)) == recipes.graph(recipes.parse("read in | drop; read other | drop"))
 
 
 def test_recipes_that_multiply_are_bounded():

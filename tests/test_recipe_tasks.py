@@ -56,6 +56,8 @@ SHA = hashlib.sha256(b"x").hexdigest()
         ("csv", "a,b\r1,2", ['{"a":"1","b":"2"}']),
         ("route a @x @y\n@x | write out replace=true\n@y", '{"a":1}', ['{"a":1}']),
         ("batch 2 | scrub p", '{"p":1}\n{"p":2,"q":3}', ['[{},{"q":3}]']),
+        pytest.param(f"scrub {'a.' * 99}b", f'{{"a.a":{{"{"a." * 97}b":1}}}}', ['{"a.a":{}}'], id="long field"),
+        pytest.param(f'map "{"a." * 2000}a || b"', '{"a":1,"b":2}', ["2"], id="long expression"),
         ("hash", "x", [SHA]),
         ("hash sha512", "x", [hashlib.sha512(b"x").hexdigest()]),
         ("hash sha256 u.e z", '{"u":{"e":"x"},"z":null}', [f'{{"u":{{"e":"{SHA}"}},"z":null}}']),

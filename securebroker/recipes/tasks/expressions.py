@@ -35,8 +35,11 @@ def _compile(node: Any) -> Evaluate:
     match node:
         case {"type": "field", "value": name}:
             return lambda value: value.get(name) if isinstance(value, dict) else None
-        case {"type": "subexpression", "children": [first, *rest]} if rest:
-            head, tail = _compile(first), _compile(node | {"children": rest} if rest[1:] else rest[0])
+        case {"type": "subexpression", "children": [only]}:
+            return _compile(only)
+        case {"type": "subexpression", "children": steps}:
+            half = len(steps) // 2  # one step at a time, a long path would overflow the stack
+            head, tail = _compile(node | {"children": steps[:half]}), _compile(node | {"children": steps[half:]})
             return lambda value: tail(head(value))
         case {
             "type": "comparator",

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from ...logs import log, printable, quoted
 from ..events import BadEvent, as_json
 
+MAX_NAMES = 100  # in a path, as its steps grow with the square; more is an error
+
 REMOVE: Any = object()
 """What a change returns to have the field left out."""
 
@@ -23,8 +25,10 @@ class Fields:
         for path in paths:
             if not all(path.split(".")) or set(path) & set("[]*,"):
                 raise ValueError(f"{quoted(path)} is not a field; write each as a word, such as password card.number")
+            if path.count(".") >= MAX_NAMES:
+                raise ValueError(f"a field's path can have {MAX_NAMES} names")
         self._change = change
-        self._root = _steps({path.lower(): path for path in paths})
+        self._root = _steps(paths)
         self._unseen = dict.fromkeys(paths)
 
     def edit(self, value: Any) -> Any:
@@ -60,11 +64,14 @@ class Fields:
             log.warning("%s: no event had the field %s", printable(label), quoted(path))
 
 
-def _steps(rests: dict[str, str]) -> dict[str, _Step]:
-    """`rests` has what is left of each path, and the whole of it."""
-    deeper: dict[str, dict[str, str]] = {}
-    for rest, path in rests.items():
-        for at in (index for index, char in enumerate(rest) if char == "."):
-            deeper.setdefault(rest[:at], {})[rest[at + 1 :]] = path
-    steps = {name: _Step(None, _steps(each)) for name, each in deeper.items()}
-    return steps | {rest: _Step(path, {}) for rest, path in rests.items()}
+def _steps(paths: Sequence[str]) -> dict[str, _Step]:
+    """Each dot may divide two names or be part of one. All ways to the same dot share the steps that follow it."""
+    after: dict[str, dict[str, _Step]] = {"": {}}
+    for path in paths:
+        names = path.lower().split(".")
+        tables = [after.setdefault(".".join(names[:count]), {}) for count in range(len(names))]
+        for start, steps in enumerate(tables):
+            for end in range(start + 1, len(names)):
+                steps.setdefault(".".join(names[start:end]), _Step(None, tables[end]))
+            steps[".".join(names[start:])] = _Step(path, {})
+    return after[""]
