@@ -1,10 +1,11 @@
-"""Commands that administer a running broker."""
+"""Commands that administer a broker and its store."""
 
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..errors import ConfigError
 from .options import AsJson, Connection, with_groups
 from .output import age, remark, say, say_json, say_table, warn_of
 
@@ -80,3 +81,18 @@ def backup(
     with connection.administrator() as admin:
         path, size = take_backup(admin, folder)
     say(f"Saved {size / 2**20:.1f} MiB as {path}. To restore it, add --data with a copy of its folder to broker.ini")
+
+
+@app.command("recover")
+def recover(
+    folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="The broker's --data.")],
+    backup: Annotated[Path | None, typer.Option("--from", metavar="BACKUP", help="A folder that backup wrote.")] = None,
+    empty: Annotated[bool, typer.Option("--empty", help="Start again with no sessions and no messages.")] = False,
+) -> None:
+    """Replace the damaged store of a stopped broker. Its files are moved aside, not deleted."""
+    from ..store import recovery
+
+    if empty == (backup is not None):
+        raise ConfigError("give either --from with the folder of a backup, or --empty to do without the data")
+    aside = recovery.recover(folder, backup)
+    say(f"Moved the old store to {aside}. The broker will start {f'from a copy of {backup}' if backup else 'empty'}")

@@ -1,6 +1,7 @@
 """The store as one SQLite file, used by one thread so that the event loop never waits for the disk."""
 
 import asyncio
+import shlex
 import sqlite3
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from ..config.storage import STORE_FILE, sync_folder
 from ..errors import StoreError
 from ..message import Envelope
 from . import letters, tables
+from .damage import Damaged, check_files, log_of
 from .interface import Changes, LetterPage, Snapshot, Space
 from .migrations import FORMAT_VERSION, migrate
 from .reserve import Reserve
@@ -36,6 +38,8 @@ _PRAGMAS = (
 class SqliteStore:
     def __init__(self, folder: Path) -> None:
         self.path = folder.absolute() / STORE_FILE
+        self._unfinished = self.path.with_name(f"{STORE_FILE}-unfinished")
+        """Is there until a new store has its tables. Without it, an empty store is one that has lost them."""
         self._thread = ThreadPoolExecutor(1, "securebroker-store")
         self._db: sqlite3.Connection | None = None
         self._reserve = Reserve(self.path.parent)
@@ -84,17 +88,21 @@ class SqliteStore:
     async def _run(self, verb: str, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
-        except (sqlite3.Error, OSError, msgspec.DecodeError) as error:
-            raise StoreError(f"cannot {verb} the store {self.path}: {_explain(error)}") from error
+        except (sqlite3.Error, OSError, msgspec.DecodeError, Damaged) as error:
+            raise StoreError(f"cannot {verb} the store {self.path}: {_explain(error, self.path.parent)}") from error
 
     def _connect(self) -> None:
         self._create_owner_only()
+        if not (is_new := self._unfinished.exists()):
+            check_files(self.path)
         db = self._db = sqlite3.connect(self.path, isolation_level=None, timeout=0, cached_statements=64)
         # The lock is held until the connection closes or the process dies, which keeps a second broker out.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE")
         version = self._check_format(db)
         db.execute("COMMIT")
+        if version is None and not is_new:
+            raise Damaged("it has no tables")
         for pragma in _PRAGMAS:
             db.execute(f"PRAGMA {pragma}")
         if version is None:
@@ -103,6 +111,10 @@ class SqliteStore:
             db.executescript(f"BEGIN; {schema} {stamps} COMMIT;")
         elif version < FORMAT_VERSION:
             migrate(db, version)
+        if is_new:
+            db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchall()
+            self._unfinished.unlink(missing_ok=True)
+            sync_folder(self.path.parent)
 
     def _commit(self, db: sqlite3.Connection, changes: Changes) -> bool:
         had_room = True
@@ -133,8 +145,11 @@ class SqliteStore:
             folder.mkdir(mode=0o700, parents=True)
             sync_folder(folder.parent)
         # An existing file is not opened: closing it would release the lock of another broker in this process.
-        with suppress(FileExistsError):
-            self.path.touch(mode=0o600, exist_ok=False)
+        if not any(path.exists() for path in (self.path, log_of(self.path))):
+            self._unfinished.touch(mode=0o600)
+            sync_folder(folder)
+            with suppress(FileExistsError):
+                self.path.touch(mode=0o600, exist_ok=False)
 
     def _check_format(self, db: sqlite3.Connection) -> int | None:
         """The file's format, or None if it is still empty. Raises if it holds anything but a store of ours."""
@@ -169,7 +184,7 @@ def _is_disk_full(error: Exception) -> bool:
     return getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
 
 
-def _explain(error: Exception) -> str:
+def _explain(error: Exception, folder: Path) -> str:
     if isinstance(error, FileExistsError):
         return "its folder's name is taken by a file; choose another with --data"
     if isinstance(error, OSError):
@@ -177,8 +192,11 @@ def _explain(error: Exception) -> str:
     name = getattr(error, "sqlite_errorname", "")
     if name.startswith("SQLITE_BUSY"):
         return "another broker is using it; stop that one, or give this one its own folder with --data"
-    if isinstance(error, msgspec.DecodeError) or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
-        return f"it is damaged ({error}); restore it from a backup, or move its folder away to start empty"
+    if isinstance(error, msgspec.DecodeError | Damaged) or name.startswith(("SQLITE_CORRUPT", "SQLITE_NOTADB")):
+        command = f"securebroker recover {shlex.quote(str(folder))}"
+        return f"it is damaged ({error}); run `{command} --from BACKUP`, or `{command} --empty` to do without its data"
     if _is_disk_full(error):
         return "the disk is full; free some space and start again"
+    if name.startswith("SQLITE_IOERR"):
+        return f"{error} ({name}); check the disk and start again"
     return str(error)
