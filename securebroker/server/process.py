@@ -17,7 +17,7 @@ def serve_until_signalled(load: Callable[[], Service]) -> None:
     if sys.platform != "win32":
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload; by default it would kill
     service = load()
-    _allow_open_files(service.settings.limits.max_connections)
+    service.max_connections = _allow_open_files(service.max_connections)
     with time_limit_on_checks(), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(service))
 
@@ -30,10 +30,13 @@ async def _serve(service: Service) -> None:
     await service.run(stop, hang_up)
 
 
-def _allow_open_files(max_connections: int | None) -> None:
-    """Raises the soft limit, often 1024, as far as the system lets it."""
+def _allow_open_files(max_connections: int | None) -> int | None:
+    """Raises the soft limit, often 1024, as far as the system lets it, and returns how many connections fit.
+
+    More would take the descriptors that a commit or a reload needs, and be turned away with nothing in the log.
+    """
     if sys.platform == "win32":
-        return
+        return max_connections
     import resource
 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -44,5 +47,9 @@ def _allow_open_files(max_connections: int | None) -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     except (ValueError, OSError):
         allowed = soft
-    if max_connections and allowed < max_connections:
-        log.warning("the system allows about %d connections; raise 'ulimit -n' for more", allowed - SPARE_FILES)
+    if allowed == wanted:
+        return max_connections
+    room = min(max(allowed - SPARE_FILES, allowed // 2), max_connections or allowed)
+    if max_connections and room < max_connections:
+        log.warning("the system allows about %d connections; raise 'ulimit -n' for more", room)
+    return room

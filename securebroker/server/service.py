@@ -31,12 +31,14 @@ from .sys_topics import SysTopics
 from .vitals import Vitals
 
 REMINDER_S = 86400  # how often the log repeats what is wrong with certificates, or is about to be
+CLOCK_JUMP_S = 30  # a step of the system's clock that is worth a line in the log
 
 
 class Service:
     def __init__(self, settings: Settings, constraints: str | None = None, access: str | None = None) -> None:
         """The texts stand in for their files. Raises ConfigError. Touches neither the store nor a port."""
         self.settings = settings
+        self.max_connections = settings.limits.max_connections
         self._rules = Rules(settings, constraints)
         self._access = AccessRules(settings.access, access)
         self.listeners = [Entrance(listener, settings.base) for listener in settings.listeners]
@@ -113,7 +115,7 @@ class Service:
     ) -> None:
         limits = self.settings.limits
         faults = ThrottledLog("requests were refused or connections closed")
-        doorway = Doorway(limits.max_connections, partial(Greeter, house=House(hub, limits, faults, self._is_admin)))
+        doorway = Doorway(self.max_connections, partial(Greeter, house=House(hub, limits, faults, self._is_admin)))
         vitals, backups = Vitals(hub, doorway), control.BackupOperations(hub, store)
         system = SysTopics(hub, vitals)
         tables = (
@@ -187,8 +189,15 @@ class Service:
 
 
 async def _tick(hub: Hub, doorway: Doorway, safeguards: Safeguards) -> None:
+    loop = asyncio.get_running_loop()
+    lead_s = hub.clock() - loop.time()
     while True:
         await asyncio.sleep(TICK_S)
+        jump_s = hub.clock() - loop.time() - lead_s
+        lead_s += jump_s
+        if abs(jump_s) >= CLOCK_JUMP_S:
+            way = "forward" if jump_s > 0 else "back"
+            log.warning("the system's clock has jumped %s by %.0f s, and expiries go by it", way, abs(jump_s))
         doorway.review_expired()
         safeguards.record(hub.journal)
         hub.tick()
