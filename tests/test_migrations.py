@@ -15,12 +15,17 @@ from securebroker.mqtt import packets as mqtt
 from securebroker.store import migrations
 
 PAYLOADS = [b"%d" % n for n in range(11)]
+RULES_OF_FORMAT_2 = (
+    rules("t/#", max_queued=100)
+    + rules("few", max_queued=2, overflow="drop_newest")
+    + rules("jobs/#", groups="workers", key="topic", partitions=8)
+)
 
 
-@pytest.fixture(autouse=True)
-def format_1(own_folder):
+def unpack(version):
     Path("data").mkdir()
-    Path("data/broker.db").write_bytes(gzip.decompress((ROOT / "tests/fixtures/stores/format-1.db.gz").read_bytes()))
+    packed = ROOT / f"tests/fixtures/stores/format-{version}.db.gz"
+    Path("data/broker.db").write_bytes(gzip.decompress(packed.read_bytes()))
 
 
 def shape(db):
@@ -29,6 +34,7 @@ def shape(db):
 
 
 def test_format_1_opens_whole(start, connect, admin_of, queue_of):
+    unpack(1)
     broker = start(rules(max_queued=11, overflow="reject"))
     assert [(q["backlog"], q["bytes"]) for q in (queue_of(broker, n) for n in ("away", "half", "done"))] == [
         (11, 45),
@@ -51,8 +57,63 @@ def test_format_1_opens_whole(start, connect, admin_of, queue_of):
     assert [letter["payload"] for letter in admin_of(broker).ask("dead-letters/list")["letters"]] == ["bad"]
 
 
-def test_migrated_store_is_like_a_new_one(broker):
-    broker.stop()
+@pytest.fixture
+def format_2(clock, start):
+    unpack(2)
+    clock.advance(10**9)  # nothing in it may depend on when the test runs
+    return start(RULES_OF_FORMAT_2)
+
+
+def test_format_2_keeps_its_backlogs(format_2, connect, queue_of):
+    assert queue_of(format_2, "full")["drops"] == {"queue full": 2}
+    connect(format_2).publish("t/1", b"11")
+    for name, backlog in {
+        "away": [*PAYLOADS, b"L" * 100_000, b"11"],
+        "picky": [b"9", b"10", b"11"],
+        "full": [b"0", b"1"],
+    }.items():
+        subscriber = connect(format_2, name, durable=True)
+        assert subscriber.payloads(len(backlog)) == backlog
+        subscriber.assert_quiet()
+
+
+def test_format_2_finishes_qos_2_in_both_directions(format_2, connect):
+    publisher = connect(format_2, "publisher", durable=True)
+    publisher.send(mqtt.Publish("t/1", b"10", 2, False, 500, dup=True), mqtt.PubRel(500))
+    assert [publisher.read(), publisher.read()] == [mqtt.PubRec(500), mqtt.PubComp(500)]
+    half = connect(format_2, "half", durable=True, receive_maximum=1)
+    assert half.read() == mqtt.PubRel(1)
+    half.send(mqtt.PubComp(1))
+    again = half.receive()
+    assert (again.packet_id, again.qos, again.dup, again.properties.subscription_ids) == (2, 2, True, (7,))
+    assert [again.payload, *half.payloads(9)] == PAYLOADS[1:]
+    half.assert_quiet()
+
+
+def test_format_2_keeps_its_group(format_2, connect):
+    member = connect(format_2, "member", durable=True)
+    assert member.payloads(4) == PAYLOADS[1:5]
+    member.assert_quiet()
+
+
+def test_format_2_keeps_retained_messages_topics_and_dead_letters(format_2, connect, admin_of):
+    reader, admin = connect(format_2), admin_of(format_2)
+    reader.subscribe("state/#")
+    on, off = sorted((reader.receive() for _ in range(2)), key=lambda message: message.topic)
+    assert (on.payload, on.qos, off.payload, off.qos) == (b"on", 1, b"off", 0)
+    assert (on.properties.user, on.properties.content_type) == ((("unit", "none"),), "text/plain")
+    assert [each["topic"] for each in admin.ask("topics/list")["topics"] if each["declared"]] == ["declared/one"]
+    letters = admin.ask("dead-letters/list")["letters"]
+    assert [(each["topic"], each["payload"], each.get("group")) for each in letters] == [
+        ("number", "bad", None),
+        ("jobs/a", "0", "$share/workers/jobs/#"),
+    ]
+
+
+@pytest.mark.parametrize("version", range(1, migrations.FORMAT_VERSION + 1))
+def test_every_format_has_a_fixture_that_becomes_like_a_new_store(start, version):
+    unpack(version)
+    start().stop()
     with closing(sqlite3.connect("data/broker.db")) as migrated, closing(sqlite3.connect(":memory:")) as new:
         new.executescript(files("securebroker.store").joinpath("schema.sql").read_text())
         assert shape(migrated) == shape(new)
@@ -60,6 +121,7 @@ def test_migrated_store_is_like_a_new_one(broker):
 
 
 def test_migration_that_is_cut_short_leaves_the_old_format(start, connect, monkeypatch):
+    unpack(1)
     with monkeypatch.context() as patch, pytest.raises(StoreError):
         patch.setattr(migrations, "offset_at", lambda db, *_: db.execute("SELECT nothing"))
         start()
