@@ -1,6 +1,7 @@
 """A broker that has its process to itself: signals, limits and the interpreter's settings."""
 
 import asyncio
+import gc
 import signal
 import sys
 from collections.abc import Callable
@@ -18,6 +19,9 @@ def serve_until_signalled(load: Callable[[], Service]) -> None:
         signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload; by default it would kill
     service = load()
     service.max_connections = _allow_open_files(service.max_connections)
+    # Connections and sessions are cycles, and old by the time they end. By default a hundred young collections would
+    # pass before those were freed. A full one still waits until the old objects have grown by a quarter.
+    gc.set_threshold(gc.get_threshold()[0], 1, 1)
     with time_limit_on_checks(), asyncio.Runner(loop_factory=new_event_loop) as runner:
         runner.run(_serve(service))
 
