@@ -79,7 +79,10 @@ def test_qos_2_delivery_is_on_disk_before_it_leaves(launch, connect):
 
 
 class Party:
-    """A client with a session that carries on, on a thread, over one connection after another."""
+    """A client with a session that carries on, on a thread, over one connection after another.
+
+    benchmarks/faults_kill.py uses these too.
+    """
 
     def __init__(self, name, qos):
         self.name, self.qos, self.failure = name, qos, None
@@ -107,8 +110,9 @@ class Party:
 
 
 class Publisher(Party):
-    def __init__(self, qos):
-        super().__init__(f"publisher-{qos}", qos)
+    def __init__(self, qos, topic="t", retain=False):
+        super().__init__(f"publisher-{topic}-{qos}", qos)
+        self.topic, self.retain = topic, retain
         self.sent, self.unanswered, self.more = 0, {}, True
 
     def begin(self):
@@ -119,12 +123,13 @@ class Publisher(Party):
         while self.more and len(self.unanswered) < 20:
             packet_id = self.sent % 65535 + 1
             self.unanswered[packet_id] = mqtt.Publish(
-                f"t/{self.sent % 3}", b"%d" % self.sent, self.qos, False, packet_id
+                f"{self.topic}/{self.sent % 3}", b"%d" % self.sent, self.qos, self.retain, packet_id
             )
             self.sent += 1
             self.link.send(self.unanswered[packet_id])
 
     def handle(self, packet):
+        assert packet.code < 0x80 or isinstance(packet, mqtt.PubComp)  # a PUBREL may be a repeat
         if isinstance(packet, mqtt.PubRec):
             self.unanswered[packet.packet_id] = mqtt.PubRel(packet.packet_id)
             self.link.send(mqtt.PubRel(packet.packet_id))

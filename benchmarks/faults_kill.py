@@ -1,0 +1,112 @@
+"""Kills the broker again and again under mixed traffic; nothing that it acknowledged may be lost.
+
+Publishers send again only what was not acknowledged, so a loss stays a gap. Every tenth start is killed as well,
+while it recovers.
+"""
+
+import random
+import time
+from contextlib import closing, suppress
+
+from support.programs import BrokerProcess
+from support.raw import Raw
+from support.waiting import wait_until
+from test_crashes import Publisher, Subscriber
+
+from securebroker.mqtt import packets as mqtt
+
+LINE = ("TCPListener", "-p", 0)
+CONSTRAINTS = "# { max_queued=unlimited }\njobs/# {\n key=topic\n max_deliveries=1000000\n}\n"
+TRAFFIC_S = 0.02, 0.6  # on both sides of the quarter second at which progress is saved
+
+
+class Traffic:
+    def __init__(self):
+        self.at_1, self.at_2 = Publisher(1), Publisher(2)
+        self.jobs, self.states = Publisher(1, "jobs"), Publisher(1, "state", retain=True)
+        self.publishers = [self.at_1, self.at_2, self.jobs, self.states]
+        self.present, self.fitful, self.absent = self.readers = [*map(Subscriber, ("present", "fitful", "absent"))]
+        self.members = [Subscriber("member-1"), Subscriber("member-2")]
+
+    def subscribe(self, port):
+        filters = [["t/0", "t/+"], ["t/#"], ["t/#"], ["$share/g/jobs/#"], ["$share/g/jobs/#"]]
+        for party, its_filters in zip(self.readers + self.members, filters, strict=True):
+            client = Raw.dial(port).connect(party.name, durable=True)
+            for topic_filter in its_filters:
+                client.subscribe(topic_filter, 2)
+            client.disconnect()
+
+    def stale_states(self, port):
+        """How many topics retain less than the last value that was acknowledged."""
+        unanswered = {int(packet.payload) for packet in self.states.unanswered.values()}
+        recent = range(max(0, self.states.sent - len(unanswered) - 3), self.states.sent)
+        due = {f"state/{number % 3}": number for number in recent if number not in unanswered}
+        client, retained = Raw.dial(port).connect(), {}
+        with closing(client.sock):
+            client.subscribe("state/#")
+            client.send(mqtt.Publish("state/end", b"", 1, False, 1))  # which is delivered after those retained
+            while isinstance(packet := client.read(), mqtt.PubAck) or packet.topic != "state/end":
+                if isinstance(packet, mqtt.Publish):
+                    retained[packet.topic] = int(packet.payload)
+        return sum(retained.get(topic, -1) < number for topic, number in due.items())
+
+    def _receipts(self):
+        """For each reader and publisher, and for the group: how many were sent, and the numbers that came."""
+        pairs = [(each.sent, reader.got[each.qos]) for reader in self.readers for each in (self.at_1, self.at_2)]
+        return [*pairs, (self.jobs.sent, [number for member in self.members for number in member.got[1]])]
+
+    def lost(self):
+        return sum(len(set(range(sent)).difference(got)) for sent, got in self._receipts())
+
+    def drain(self, port):
+        for publisher in self.publishers:
+            publisher.more = False
+        for party in self.readers + self.members + self.publishers:
+            party.resume(port)
+        wait_until(lambda: not any(each.unanswered for each in self.publishers), "the last acknowledgements")
+        with suppress(AssertionError):  # what has not come when deliveries stop is reported as lost
+            while lost := self.lost():
+                time.sleep(1)
+                wait_until(lambda lost=lost: self.lost() < lost)
+
+
+def measure(folder, options):
+    (folder / "constraints.ini").write_text(CONSTRAINTS)
+    rng, traffic, stale, forgotten = random.Random(options.seed), Traffic(), 0, 0
+    broker = BrokerProcess(folder, *LINE)
+    try:
+        traffic.subscribe(broker.wait_ready().port)
+        for number in range(options.rounds):
+            parties = [traffic.present, *traffic.members, *traffic.publishers] + [traffic.fitful] * (number % 5 == 4)
+            for party in parties:
+                party.resume(broker.port)
+                forgotten += number > 0 and not party.link.connack.session_present
+            time.sleep(rng.uniform(*TRAFFIC_S))
+            broker.kill()
+            for party in parties:
+                party.join()
+            broker = BrokerProcess(folder, *LINE)
+            if number % 10 == 9:
+                wait_until(lambda broker=broker: broker.log, "the store to be opened")
+                broker.kill()
+                broker = BrokerProcess(folder, *LINE)
+            stale += traffic.stale_states(broker.wait_ready().port)
+        traffic.drain(broker.port)
+    finally:
+        broker.kill()
+    sent = "; ".join(f"{publisher.sent:,}" for publisher in traffic.publishers)
+    yield f"Acknowledged in {options.rounds} rounds: QoS 1; QoS 2; for the group; retained", sent, None, True
+    arrivals = [list(dict.fromkeys(got)) for reader in traffic.readers for got in reader.got.values()]
+    for title, found in {
+        "Messages lost": traffic.lost(),
+        "Retained messages lost or stale": stale,
+        "Sessions lost": forgotten,
+        "Repeats at QoS 2": repeats(traffic.readers, 2),
+        "Subscriptions with messages out of order": sum(got != sorted(got) for got in arrivals),
+    }.items():
+        yield title, f"{found:,}", "none", not found
+    yield "Repeats at QoS 1, which MQTT allows", f"{repeats(traffic.readers, 1):,}", None, True
+
+
+def repeats(readers, qos):
+    return sum(len(reader.got[qos]) - len(set(reader.got[qos])) for reader in readers)
