@@ -1,5 +1,6 @@
 """Groups, with plain MQTT clients as members."""
 
+import gc
 import json
 import queue
 import threading
@@ -17,6 +18,7 @@ from support.raw import props
 from support.waiting import PATIENCE_S, wait_until
 
 from securebroker import Broker, TCPListener
+from securebroker.core.groups.group import Group
 from securebroker.core.groups.partitions import spread
 from securebroker.mqtt import packets as mqtt
 
@@ -336,6 +338,20 @@ def test_stop_fails_no_delivery(start, connect, join):
     broker.stop()
     broker.start()
     assert join(broker).payloads(1) == [b"x"]
+
+
+def test_sticky_group_that_ends_with_a_message_in_flight_is_freed(start, connect, join, caplog):
+    def exists():
+        gc.collect()
+        return any(type(each) is Group and each.name == "$share/brief/t" for each in gc.get_objects())
+
+    caplog.set_level("ERROR", "securebroker")  # a captured record would hold the group
+    member = join(broker := start(rules(key="topic")), group="$share/brief/t")
+    connect(broker).publish("t")
+    member.expect(mqtt.Publish)
+    assert exists()
+    member.disconnect()
+    wait_until(lambda: not exists(), "the group to be freed")
 
 
 def test_group_that_nothing_keeps_ends_with_its_last_member(broker, connect, join, caplog):

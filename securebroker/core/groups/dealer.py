@@ -36,7 +36,7 @@ class Hand(ABC):
         """For a task that goes alone. Returns whether it can go now."""
 
 
-class Chain(Struct, gc=False):
+class Chain(Struct):  # not gc=False: it is in a cycle with its group, by way of its member
     hand: Hand | None
     active: int = 0
     """How many of its tasks are lined up for `hand`, or out with it."""
