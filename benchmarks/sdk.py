@@ -12,6 +12,7 @@ from securebroker import AsyncClient, Client
 from securebroker.loops import new_event_loop
 
 MIN_RATIO = 3
+PATIENCE_S = 60
 COUNT, AT_ONCE = 50_000, 1000
 PAYLOAD = b'{"id":"s-00001","seq":1,"t":1,"temp":21.5,"pad":"%s"}' % (b"x" * 77)
 
@@ -36,11 +37,12 @@ def with_paho(broker):
     client.connect("localhost", broker.port)
     client.subscribe("load/0", 1)
     client.loop_start()
-    subscribed.wait()
+    subscribed.wait(PATIENCE_S)
     began = time.monotonic()
     for _ in range(COUNT // AT_ONCE):
-        [client.publish("load/0", PAYLOAD, 1) for _ in range(AT_ONCE)][-1].wait_for_publish()
-    done.wait()
+        [client.publish("load/0", PAYLOAD, 1) for _ in range(AT_ONCE)][-1].wait_for_publish(PATIENCE_S)
+    if not done.wait(PATIENCE_S):
+        raise harness.Failed("paho-mqtt did not get its messages")
     took_s = time.monotonic() - began
     client.disconnect()
     client.loop_stop()

@@ -22,7 +22,9 @@ class Row(NamedTuple):
 
 def times(least, *, ahead_of_nats=False):
     def is_met(ours, mosquitto, nats):
-        return ours >= least * mosquitto and (not ahead_of_nats or ours > (nats or 0))
+        if ours < least * mosquitto or not ahead_of_nats:
+            return ours >= least * mosquitto
+        return ours > nats if nats else None
 
     return f"{least:g} times" + ", and ahead of NATS" * ahead_of_nats, is_met
 
@@ -89,13 +91,13 @@ CASES = {
     ),
 }
 HEADING = (
-    "| A second | securebroker | Mosquitto | Ratio | Target | NATS | amqtt | Crash-safe Mosquitto |\n"
+    "| A second | securebroker | Mosquitto | Ratio | Target | NATS | amqtt* | Crash-safe Mosquitto* |\n"
     "|---|--:|--:|--:|---|--:|--:|--:|"
 )
 
 
 def verdict(target, met):
-    return f"{target}: {'met' if met else 'MISSED'}" if target else ""
+    return f"{target}: {'not measured' if met is None else 'met' if met else 'MISSED'}" if target else ""
 
 
 def _once(starting, case, options, share=1.0, patience=""):

@@ -23,6 +23,7 @@ from support.waiting import PATIENCE_S, wait_until
 
 from securebroker import Client, SecureBrokerError, recipes
 from securebroker.recipes.tasks import serve
+from securebroker.recipes.tasks.peer import Peer
 
 
 @pytest.fixture
@@ -117,6 +118,7 @@ def test_backlog_waits_for_a_back_end_and_a_finite_run_ends_with_it(cook, peer):
     back_end = peer(recipe.port("serve"))
     back_end.sock.sendall(b"chatter\n")
     assert back_end.file.read().decode().split() == numbered(200_000)
+    assert peer(recipe.port("serve")).read(1) == [""]  # one that comes during the goodbyes
     back_end.close()
     assert recipe.wait() == (0, {"read": (200_000, 200_000, 0, 0), "serve": (200_000, 200_000, 0, 0)})
 
@@ -197,6 +199,22 @@ def test_lines_that_have_arrived_go_through_however_slow_the_sink(certs, cook, p
     if ending != "stop":
         wait_until(lambda: len(lines_of("out")) > 9000)
     assert recipe.stop()[0] == 0 and lines_of("out")[1:] == lines
+
+
+@pytest.mark.parametrize("turns", range(4))
+def test_read_that_is_cancelled_takes_nothing(cleanup, turns):
+    async def main():
+        ours, theirs = map(cleanup.enter_context, socket.socketpair())
+        reading = asyncio.create_task((connection := Peer(ours, "pair")).read())
+        await asyncio.sleep(0)
+        theirs.sendall(b"kept")
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        reading.cancel()
+        await asyncio.wait([reading])
+        return b"".join(connection.read_arrived()) if reading.cancelled() else reading.result()
+
+    assert asyncio.run(main()) == b"kept"
 
 
 def test_unfinished_row_is_reported_when_its_connection_ends(cook, peer):

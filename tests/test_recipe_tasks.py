@@ -182,6 +182,11 @@ def test_csv_rows_that_are_short_unclosed_or_not_numbers(monkeypatch):
     assert through("csv pad=true", "a,b\n1")[0] == ['{"a":"1","b":""}']
 
 
+def test_row_does_not_pass_for_a_header_that_was_lost():
+    out, bad = through("read in max_line=20 | csv", f'name,"card\n{"x" * 21}\nann,4111\nbob,4222')
+    assert out == [] and "the header on line 1 is bad" in bad[-1]["reason"] + bad[-2]["reason"]
+
+
 def test_stray_quote_does_not_carry_later_rows_past_scrub():
     out, [bad] = through("csv | scrub password", 'password,note\n1,"oops\nsecret,fine\n3,"hello"\n4,last')
     assert (out, bad["line"]) == (['{"note":"last"}'], 2)

@@ -1,3 +1,4 @@
+import re
 import ssl
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -126,7 +127,7 @@ def test_garbage_inside_tls_ends_the_connection_and_publishes_the_will(ca, start
     watcher.subscribe("wills")
     super(ssl.SSLSocket, client.sock).sendall(b"\x17\x03\x03\x00\x20" + bytes(32))
     assert watcher.payloads(1) == [b"gone"]
-    wait_until(lambda: "bad record mac" in caplog.text)
+    wait_until(lambda: re.search("bad record mac|record layer failure", caplog.text))
 
 
 def test_failure_to_encrypt_ends_that_connection_only(ca, start, connect, monkeypatch):

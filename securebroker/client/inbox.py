@@ -3,7 +3,6 @@
 import asyncio
 import threading
 import zlib
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -44,9 +43,9 @@ class Inbox:
         self._connection: Connection | None = None
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._handed_in: deque[tuple[Delivery, Answer]] = deque()
+        self._handed_in: list[tuple[Delivery, Answer]] = []
         """Answers from other threads."""
-        self._will_collect = False
+        self._handing_in = threading.RLock()  # a generator that is collected can answer at any point
         self._starting = True
         self._reviews_without_answer = 0
         self._review_timer = self._loop.call_later(REVIEW_S, self._review)
@@ -169,11 +168,10 @@ class Inbox:
 
     def _acknowledge(self, delivery: Delivery, answer: Answer) -> None:
         if threading.get_ident() != self._thread:
-            self._handed_in.append((delivery, answer))
-            if not self._will_collect:
-                self._will_collect = True
-                with suppress(RuntimeError):  # the client has closed, so the message stays unacknowledged
+            with self._handing_in, suppress(RuntimeError):  # the client has closed, so it stays unacknowledged
+                if not self._handed_in:
                     self._loop.call_soon_threadsafe(self._collect)
+                self._handed_in.append((delivery, answer))
             return
         delivery.holders -= 1
         if not delivery.holders and self._deliveries.get(delivery.packet.packet_id) is delivery:
@@ -183,9 +181,10 @@ class Inbox:
                 self._send_back_followers()
 
     def _collect(self) -> None:
-        self._will_collect = False
-        for _ in range(len(self._handed_in)):
-            self._acknowledge(*self._handed_in.popleft())
+        with self._handing_in:
+            answers, self._handed_in = self._handed_in, []
+        for pair in answers:
+            self._acknowledge(*pair)
 
     def _send_back_followers(self) -> None:
         """The unread messages behind one that is to be retried, of the same key, must not overtake it."""

@@ -10,7 +10,6 @@ from operator import attrgetter
 from typing import Any, NamedTuple, Protocol
 
 from ..constraints.where import Where
-from ..errors import StoreError
 from ..message import MEMORY_OVERHEAD_BYTES, Envelope, any_mortal, sizes
 from ..mqtt.extensions import NOTICE_TOPIC
 from ..mqtt.properties import Properties, encode_forwarded
@@ -328,7 +327,7 @@ class Outbox:
         for flight in flights:
             flight.message = messages.get(flight.message_id)
             if flight.message is None and self.window.flights.get(flight.packet_id) is flight and self.outlet:
-                raise StoreError(f"the store is damaged: it lacks message {flight.message_id}")
+                raise store.lacks(f"message {flight.message_id}")
         if self.outlet is None:
             self.window.unload()
         self._let_go()

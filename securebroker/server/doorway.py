@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
-from ..logs import ThrottledLog
+from ..logs import ThrottledLog, log
 from .brake import Tally, Turns
 from .logins import Logins
 
@@ -58,7 +58,11 @@ class Doorway:
     def _flush(self) -> None:
         channels, self._unflushed = self._unflushed, []
         for channel in channels:
-            channel.flush()
+            try:
+                channel.flush()
+            except Exception:  # or the rest would never be flushed again
+                log.exception("cannot write to %s", channel.visitor.peer)
+                channel.abort()
 
     def record(self, verb: str, peer: str, kind: str, cause: str) -> None:
         """Each kind has its own share of the log, so that a flood of one hides no other."""

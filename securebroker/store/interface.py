@@ -8,6 +8,7 @@ from typing import Protocol
 from msgspec import Struct, field
 
 from ..constraints import Lane
+from ..errors import StoreError
 from ..message import Envelope
 
 CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
@@ -264,6 +265,9 @@ class Store(Protocol):
 
     async def read_letters(self, after: int, before: int, newest_first: bool) -> LetterPage:
         """A page of the dead letters between two ids, from one end."""
+
+    def lacks(self, what: str) -> StoreError:
+        """The error for something that should be there, which says how to recover."""
 
     async def measure(self) -> Space: ...
 

@@ -85,6 +85,11 @@ class SqliteStore:
         finally:
             self._thread.shutdown()
 
+    def lacks(self, what: str) -> StoreError:
+        return StoreError(
+            f"cannot read the store {self.path}: {_explain(Damaged(f'it lacks {what}'), self.path.parent)}"
+        )
+
     async def _run(self, verb: str, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 from heapq import heapify, heappop, heappush
 from operator import attrgetter
 
-from ...errors import StoreError
 from ...message import MEMORY_OVERHEAD_BYTES, Envelope
 from ...store.interface import Changes, FlightRow, Store
 from .task import Task
@@ -78,7 +77,7 @@ class Tasks:
         for task in self:
             task.message = messages.get(task.message_id)
             if task.message is None:
-                raise StoreError(f"the store is damaged: it lacks message {task.message_id}")
+                raise store.lacks(f"message {task.message_id}")
         self.is_loaded = True
 
     def save(self, group: int, changes: Changes) -> None:

@@ -8,7 +8,6 @@ from itertools import accumulate
 from operator import attrgetter
 from typing import NamedTuple, Protocol
 
-from ...errors import StoreError
 from ...message import MEMORY_OVERHEAD_BYTES, Envelope, sizes
 from ...store.interface import Changes, Store
 from ..delivery import Interest
@@ -180,7 +179,7 @@ class Backlog:
         self.loading = False
         if cursor in self._awake and cursor.floor <= cursor.position == position < min(stream.tail_start, cursor.stop):
             if not messages:
-                raise StoreError(f"the store is damaged: it lacks message {position} of stream {stream.id}")
+                raise store.lacks(f"message {position} of stream {stream.id}")
             del messages[stream.visible - position :]
             memory = sum(sizes(messages)) + len(messages) * MEMORY_OVERHEAD_BYTES
             self._make_room(budget - memory)

@@ -30,6 +30,7 @@ class Peer:
         """Only TLS tells a peer that closed from one that was killed."""
         self._loop = asyncio.get_running_loop()
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
+        self._failure: ssl.SSLError | None = None
         sock.setblocking(False)
         probe_when_idle(sock, *KEEP_ALIVE)
         with suppress(OSError):
@@ -62,16 +63,30 @@ class Peer:
                 finally:  # an alert tells the peer why
                     with suppress(OSError):
                         await self._loop.sock_sendall(self.socket, self._outgoing.read())
-                if self.tls is None and not self._incoming.write(await self._loop.sock_recv(self.socket, READ_BYTES)):
+                if self.tls is None and not self._incoming.write(await self._receive()):
                     raise ConnectionError("it hung up during the TLS handshake")
         return tls
 
     async def read(self) -> bytes:
         """Nothing at the end of the stream."""
         data = self._decrypt(b"")
-        while not data and not self.has_said_goodbye and (raw := await self._loop.sock_recv(self.socket, READ_BYTES)):
+        while not data and not self.has_said_goodbye and (raw := await self._receive()):
             data = self._decrypt(raw)
         return data
+
+    async def _receive(self) -> bytes:
+        """Not by `sock_recv`, which loses what it has taken if it is cancelled in that turn."""
+        if sys.platform == "win32":  # its loop has no other way
+            return await self._loop.sock_recv(self.socket, READ_BYTES)
+        while True:
+            is_readable = asyncio.Event()
+            self._loop.add_reader(self.socket, is_readable.set)
+            try:
+                await is_readable.wait()
+            finally:
+                self._loop.remove_reader(self.socket)
+            with suppress(BlockingIOError):
+                return self.socket.recv(READ_BYTES)
 
     def read_arrived(self) -> Iterator[bytes]:
         """What needs no wait, up to as much as the kernel can have held. Nothing stands for the end of the stream."""
@@ -88,16 +103,21 @@ class Peer:
     def _decrypt(self, raw: bytes) -> bytes:
         if self.tls is None:
             return raw
+        if self._failure:
+            raise self._failure
         parts = []
         self._incoming.write(raw)
-        with suppress(ssl.SSLWantReadError):
-            while not self.has_said_goodbye:
-                try:
-                    parts.append(self.tls.read(READ_BYTES))
-                except ssl.SSLZeroReturnError:
-                    parts.append(b"")
-                self.has_said_goodbye = not parts[-1]
-        return b"".join(parts)
+        try:
+            while part := self.tls.read(READ_BYTES):
+                parts.append(part)
+            self.has_said_goodbye = True
+        except ssl.SSLZeroReturnError:
+            self.has_said_goodbye = True
+        except ssl.SSLWantReadError:
+            pass
+        except ssl.SSLError as error:  # what came before it is good
+            self._failure = error
+        return b"".join(parts) or (self._decrypt(b"") if self._failure else b"")
 
     async def write(self, data: bytes) -> None:
         """Returns when the kernel has it all."""

@@ -66,7 +66,7 @@ class Serve(Task):
         self._unfinished = 0
         self._back_ends: set[BackEnd] = set()
         self._has_jobs, self._progress = asyncio.Event(), asyncio.Event()
-        self._has_said_it_waits = False
+        self._has_said_it_waits = self._is_over = False
 
     async def open(self) -> None:
         self._port.open(self.label)
@@ -87,7 +87,7 @@ class Serve(Task):
 
     async def finish(self) -> None:
         await self._until(lambda: not self._unfinished)
-        self._port.close()
+        self._is_over = True
         async with asyncio.TaskGroup() as goodbyes:
             for back_end in self._back_ends:
                 goodbyes.create_task(back_end.see_off())
@@ -119,6 +119,8 @@ class Serve(Task):
         self._progress.set()
 
     async def _attend(self, peer: Peer) -> None:
+        if self._is_over:
+            return
         self._back_ends.add(back_end := BackEnd(peer, self))
         self._has_said_it_waits = False
         cause = await back_end.work()

@@ -71,14 +71,17 @@ class Table:
             if (record := self._record(as_text(whole.value))) is not None:
                 yield whole, record
         except BadEvent as error:
-            if self._names is None:  # or the next row would pass for the header
-                self._names, self._problem = [], f"the header on line {whole.line} is bad: {error}"
-            yield whole, error
+            yield self._bad(whole, error)
+
+    def _bad(self, row: Event, error: BadEvent) -> Outcome:
+        if self._names is None:  # or the next row would pass for the header
+            self._names, self._problem = [], f"the header on line {row.line} is bad: {error}"
+        return row, error
 
     def end(self, cause: str = "a quote is never closed") -> Iterator[Outcome]:
         if self._first:
             error = BadEvent(f"{cause}, so the row takes in all up to line {self.last_line}")
-            yield self._take_pending(self._first), error
+            yield self._bad(self._take_pending(self._first), error)
 
     def _take_pending(self, first: Event) -> Event:
         data, self._first, self._pending = bytes(self._pending), None, bytearray()
