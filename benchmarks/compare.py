@@ -46,7 +46,7 @@ def parse_options():
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
     names = [*CASES, "memory", *AGAINST_ITSELF]
     parser.add_argument("cases", nargs="*", metavar="CASE", default=names, help=f"any of {', '.join(names)} (all)")
-    parser.add_argument("--runs", type=int, default=5, help="runs to take the median of (5)")
+    parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (3)")
     parser.add_argument("--mqtt", choices=["4", "5"], default="4", help="protocol level: 4 is 3.1.1 (4)")
     parser.add_argument("--mosquitto", default="mosquitto", help="the program to compare with")
     parser.add_argument("--nats", default="nats-server", help="a further one, which is left out if it is missing")

@@ -1,6 +1,9 @@
 """Bytes to packets. Whatever can be judged from one packet alone is judged here."""
 
+import re
 from collections.abc import Callable
+from itertools import starmap
+from struct import iter_unpack
 from typing import Any
 
 from .packets import (
@@ -35,6 +38,7 @@ MAX_CONNECT_BYTES = 256 * 1024  # a stranger can make the broker hold no more; i
 MAX_REMEMBERED_BYTES = 256  # of the last properties; longer ones are read each time
 
 _UNKNOWN = 0
+_PLAIN_PUBACKS = re.compile(rb"(?:\x40\x02..)++", re.DOTALL)
 # Each legal first byte of a PUBLISH, with its QoS, RETAIN and DUP. [MQTT-3.3.1-2] [MQTT-3.3.1-4]
 _PUBLISH_FLAGS = {
     Publish.header | dup << 3 | qos << 1 | retain: (qos, retain, dup)
@@ -121,8 +125,9 @@ class Decoder:
                     named, topic, v5 = self._named_start, self._last_topic, self.version == V5
                     plain = named and named + b"\0" * v5
                     skip = len(plain)
-            elif first == 0x40 and length == 2:
-                packets.append(PubAck(data[start] * 256 + data[start + 1]))
+            elif first == 0x40 and (run := _PLAIN_PUBACKS.match(data, at)):
+                packets += starmap(PubAck, iter_unpack(">2xH", run[0]))
+                end = run.end()
             else:
                 packets.append(self._other(first, Reader(data[start:end], self._max_items)))
             at = end
