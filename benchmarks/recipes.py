@@ -86,7 +86,7 @@ def recipe_rate(folder):
                 sock.shutdown(socket.SHUT_WR)
                 sock.recv(1)
             recipe.terminate()
-            published = [json.loads(recipe.stderr.readline()) for _ in range(3)][-1]["out"]
+            published = json.loads(recipe.stderr.readlines()[-1])["out"]
             took_s = time.monotonic() - began
     return MESSAGES / took_s if published == MESSAGES else sys.exit(f"error: the recipe published {published}")
 

@@ -9,7 +9,7 @@ import harness
 import peers
 
 SLOW_SHARE = 1 / 100  # of a case's messages, for the peers that would take many minutes
-PEER_PATIENCE = "--timeout 30 --stall 5"
+PEER_PATIENCE = "--timeout 60 --stall 5"
 
 
 class Row(NamedTuple):

@@ -163,22 +163,23 @@ class TopicTree(Generic[T]):
         A None comes now and then, so that a long search with few finds can be interrupted too.
         """
         levels = topic_filter.split("/")
-        stack = [(self._root, 0)]
+        # Siblings share an entry. One for each would set off the garbage collector, which stalls every client.
+        stack = [([self._root], 0)]
         for steps in count(1):
             if not stack:
                 return
             if steps % SEARCH_STEPS == 0:
                 yield None
-            node, depth = stack.pop()
+            siblings, depth = stack[-1]
+            node = siblings.pop()
+            if not siblings:
+                stack.pop()
             level = levels[depth] if depth < len(levels) else None
             if level in (None, "#") and node.value is not None:
                 yield node.value
             if level in ("+", "#"):
-                hidden = node is self._root
-                stack += [
-                    (child, depth + (level == "+"))
-                    for name, child in reversed(node.children.items())
-                    if not (hidden and name.startswith("$"))
-                ]
+                hides = node is self._root
+                children = [each for name, each in reversed(node.children.items()) if not (hides and name[:1] == "$")]
+                stack += [(children, depth + (level == "+"))] if children else []
             elif level is not None and level in node.children:
-                stack.append((node.children[level], depth + 1))
+                stack.append(([node.children[level]], depth + 1))

@@ -220,6 +220,19 @@ def test_access_file_ends_the_administration_of_anonymous(start, connect, quick_
     wait_until(lambda: client.publish("$CONTROL/retained/list", b"").code == 0x87)
 
 
+def test_topics_that_share_a_route_keep_their_own_grants_and_subscribers(start, connect):
+    broker = start(access="{id}/# { publish=* }\n+/open/# { publish=* }\n[#] { subscribe=* }")
+    publisher, early, late = (connect(broker, name) for name in ("p", "early", "late"))
+    early.subscribe("anonymous/b")
+    topics = ["anonymous/a", "other/a", "anonymous/b", "other/open", "anonymous/c"]
+    assert [publisher.publish(topic, b"1").code for topic in topics] == [0x10, 0x87, 0, 0x10, 0x10]
+    for topic in ("anonymous/a", "anonymous/b"):
+        late.subscribe(topic)
+    assert [publisher.publish(topic, b"2", qos=1).code for topic in topics] == [0, 0x87, 0, 0x10, 0x10]
+    publisher.publish("anonymous/b", b"3", qos=0)
+    assert (early.payloads(3), late.payloads(3)) == ([b"1", b"2", b"3"], [b"2", b"2", b"3"])
+
+
 EXAMPLE = Access(
     """
     devices/{id}/# { publish=* }

@@ -1,6 +1,6 @@
 """All that follows from a topic alone, worked out once and cached."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from msgspec import Struct, field, structs
 
@@ -9,16 +9,19 @@ from ..constraints.where import document_of
 from ..logs import quoted
 from ..message import Envelope
 from ..mqtt.reasons import Reason
-from ..security.access import Access, Permit
+from ..security.access import Access, Permit, Verb
 from ..topics import has_wildcards
 from .declarations import Declarations
 from .delivery import Interest
 from .queues import Feed, Feeds, Subscriber, Subscription
 from .verdicts import Verdict, barred
 
-ROUTE_BYTES = 600  # what an entry of the cache costs beyond its topic and its audience; each permit costs as much again
+ENTRY_BYTES = 120  # what a topic costs in the cache beyond its name
+ROUTE_BYTES = 900  # what a route costs beyond its audience; each permit costs as much again
 LISTENER_BYTES = 64
 MAX_NARROWINGS = 8  # outcomes of content filters that one route remembers; the oldest is worked out again
+
+_VERBS: tuple[Verb, Verb] = "publish", "subscribe"
 
 
 class Route(Struct):
@@ -111,6 +114,8 @@ class Route(Struct):
 class Routes:
     def __init__(self, constraints: Constraints, feeds: Feeds, declarations: Declarations, max_bytes: int) -> None:
         self.cache: dict[str, Route] = {}
+        self._alike: dict[Hashable, Route] = {}
+        """Topics that are treated alike share a route, so that far more of them fit in the cache."""
         self.access: Access | None = None
         self._constraints = constraints
         self._feeds = feeds
@@ -130,23 +135,25 @@ class Routes:
     def resolve(self, topic: str) -> Route:
         if route := self.cache.get(topic):
             return route
-        policy = self._constraints.policy_for(topic)
-        readers = self.access.permit("subscribe", topic) if self.access else None
-        feeds = [feed for feed in self._feeds.matching(topic) if feed.wants(policy.lane)]
-        route = Route(
-            barred(topic) or self._undeclared(topic),
-            self.access.permit("publish", topic) if self.access else None,
-            readers,
-            self._constraints.rules_for(topic),
-            policy,
-            bool(policy.ttl_s or policy.rate or policy.stamps_sender or policy.lane.holds_back),
-        ).to([feed for feed in feeds if not (readers and feed.source.reader) or readers.admits(feed.source.reader)])
-        size = ROUTE_BYTES * (3 if self.access else 1) + len(topic) + LISTENER_BYTES * len(route.audience)
-        if any(feed.selector for feed in feeds):
-            route.narrowings, size = {}, size * (1 + MAX_NARROWINGS)
         if self._bytes > self._max_bytes:
             self._forget("#")
-        self._bytes += size
+        policy, rules = self._constraints.policy_for(topic), self._constraints.rules_for(topic)
+        writers, readers = (self.access.permit(verb, topic) if self.access else None for verb in _VERBS)
+        feeds = [
+            feed
+            for feed in self._feeds.matching(topic)
+            if feed.wants(policy.lane) and (not (readers and feed.source.reader) or readers.admits(feed.source.reader))
+        ]
+        bar = barred(topic) or self._undeclared(topic)
+        key = bar, writers and writers.grants, readers and readers.grants, policy, tuple(map(id, rules)), tuple(feeds)
+        if (route := self._alike.get(key)) is None:
+            is_regulated = bool(policy.ttl_s or policy.rate or policy.stamps_sender or policy.lane.holds_back)
+            route = self._alike[key] = Route(bar, writers, readers, rules, policy, is_regulated).to(feeds)
+            size = ROUTE_BYTES * (3 if self.access else 1) + LISTENER_BYTES * len(route.audience)
+            if any(feed.selector for feed in feeds):
+                route.narrowings, size = {}, size * (1 + MAX_NARROWINGS)
+            self._bytes += size
+        self._bytes += ENTRY_BYTES + len(topic)
         self.cache[topic] = route
         return route
 
@@ -157,6 +164,7 @@ class Routes:
         return Verdict(Reason.TOPIC_NAME_INVALID, cause)
 
     def _forget(self, topic_filter: str) -> None:
+        self._alike.clear()
         # Devices that come and go mostly subscribe to a topic of their own, which leaves the others cached.
         if has_wildcards(topic_filter):
             self.cache.clear()

@@ -56,23 +56,24 @@ class Grant(NamedTuple):
 class Permit:
     """Who may do one thing on one topic."""
 
-    __slots__ = ("_grants",)
+    __slots__ = ("grants",)
 
     def __init__(self, grants: Iterable[Grant], verb: Verb, topic: str) -> None:
-        self._grants: list[tuple[Names, set[str], list[set[str]]]] = [
+        self.grants = tuple(
             (
                 grant.names[verb],
                 _ids(grant.filter, topic),
-                [_ids(each, topic) for each in grant.excepts if _spans(each, topic)],
+                tuple(_ids(each, topic) for each in grant.excepts if _spans(each, topic)),
             )
             for grant in grants
             if verb in grant.names
-        ]
+        )
+        """Permits with equal ones admit the same identities."""
 
     def admits(self, identity: str) -> bool:
         # Each set is what stands in the topic where a filter has {id}: nothing, or it must be this identity alone.
         own = {identity}
-        for names, ids, exceptions in self._grants:
+        for names, ids, exceptions in self.grants:
             if ids <= own and identity in names and not any(skipped <= own for skipped in exceptions):
                 return True
         return False
@@ -126,8 +127,9 @@ def _spans(topic_filter: str, topic: str) -> bool:
     return covers(topic_filter.replace(ID, "+"), topic)
 
 
-def _ids(topic_filter: str, topic: str) -> set[str]:
-    return {level for wanted, level in zip(topic_filter.split("/"), topic.split("/"), strict=False) if wanted == ID}
+def _ids(topic_filter: str, topic: str) -> frozenset[str]:
+    pairs = zip(topic_filter.split("/"), topic.split("/"), strict=False)
+    return frozenset(level for wanted, level in pairs if wanted == ID)
 
 
 def _grant(block: Block) -> Grant:
