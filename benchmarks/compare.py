@@ -1,6 +1,6 @@
 """Runs the benchmarks on loopback, and prints their tables. Exits 1 if a target is missed.
 
-securebroker has mutual TLS, a JSON Schema, access rules and fsync on. The other brokers have only mutual TLS.
+securebroker has mutual TLS, a JSON Schema, access rules and fsync on. The other brokers have only TLS.
 """
 
 import argparse

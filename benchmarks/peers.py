@@ -1,4 +1,4 @@
-"""The other brokers, each on loopback with mutual TLS, and with no limit that the load reaches."""
+"""The other brokers, each on loopback with TLS, and with no limit that the load reaches."""
 
 import getpass
 import shutil
