@@ -26,7 +26,7 @@ def times(least, *, ahead_of_nats=False):
             return ours >= least * mosquitto
         return ours > nats if nats else None
 
-    return f"{least:g} times" + ", and ahead of NATS" * ahead_of_nats, is_met
+    return ("equal" if least == 1 else f"{least:g} times") + ", and ahead of NATS" * ahead_of_nats, is_met
 
 
 class Case(NamedTuple):

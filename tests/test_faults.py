@@ -285,3 +285,11 @@ def test_broker_with_no_descriptor_left_serves_those_it_has_and_accepts_again_la
     publisher.publish_many("t", PAYLOADS)
     resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
     assert connect(broker, "away", durable=True).payloads(12) == PAYLOADS
+
+
+def test_backup_is_restored_where_there_is_no_store(broker, connect, cli, launch, admin_of):
+    connect(broker).publish("t", b"kept", retain=True)
+    assert cli("backup", "saved", "--url", broker.url).returncode == 0
+    assert cli("recover", "new", "--from", "saved").stdout == "The broker will start from a copy of saved\n"
+    restored = launch("TCPListener", "-p", 0, "--data", "new")
+    assert [record["payload"] for record in admin_of(restored).retained()] == ["kept"]

@@ -144,8 +144,8 @@ def test_wait_for_subscribers(start, client, connect, leave, later):
     me = client(broker := start(access=grants))
     with pytest.raises(Timeout, match="'t/x' has 0 of 1 subscribers"):
         me.wait_for_subscribers("t/x", timeout=0.1)
-    waiting = later(me.wait_for_subscribers, "t/x", online=True)
     leave(broker, "away", "t/#", "t/+")
+    waiting = later(me.wait_for_subscribers, "t/x", online=True)
     assert (me.wait_for_subscribers("t/x"), me.wait_for_subscribers("t/hidden", 0), waiting.done()) == (1, 0, False)
     for _ in range(2):
         connect(broker).subscribe("$share/g/t/x")

@@ -95,4 +95,5 @@ def recover(
     if empty == (backup is not None):
         raise ConfigError("give either --from with the folder of a backup, or --empty to do without the data")
     aside = recovery.recover(folder, backup)
-    say(f"Moved the old store to {aside}. The broker will start {f'from a copy of {backup}' if backup else 'empty'}")
+    moved = f"Moved the old store to {aside}. " if aside else ""
+    say(f"{moved}The broker will start {f'from a copy of {backup}' if backup else 'empty'}")

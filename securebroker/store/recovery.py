@@ -16,26 +16,32 @@ from .damage import Damaged, check_files, log_of
 from .sqlite import APPLICATION_ID
 
 
-def recover(folder: Path, backup: Path | None) -> Path:
-    """Returns the folder that the old files are in now. Nothing is moved unless the backup is sound."""
+def recover(folder: Path, backup: Path | None) -> Path | None:
+    """Returns the folder that any old files are in now. Nothing is moved unless the backup is sound."""
     path = folder.absolute() / STORE_FILE
     old = [each for each in (path, log_of(path)) if os.path.exists(each)]
-    if not old:
+    if not old and not backup:
         raise ConfigError(f"there is no store in {path.parent}; name the folder that the broker has as --data")
     try:
+        folder.mkdir(mode=0o700, exist_ok=True)
         with _keeping_brokers_out(path), TemporaryDirectory(prefix="unfinished-", dir=folder) as scratch:
             draft = Path(scratch, STORE_FILE).absolute()
             if backup:
                 _copy_checked(backup.absolute() / STORE_FILE, draft, path)
-            aside = Path(mkdtemp(prefix=f"damaged-{datetime.now(UTC):%Y%m%d}-", dir=path.parent))
-            for each in old:
-                each.rename(aside / each.name)
-            sync_folder(aside)
+            aside = _move_aside(old) if old else None
             if backup:
                 draft.rename(path)
         sync_folder(folder)
     except OSError as error:
         raise StoreError(f"cannot recover the store {path}: {error.strerror or error}") from None
+    return aside
+
+
+def _move_aside(files: list[Path]) -> Path:
+    aside = Path(mkdtemp(prefix=f"damaged-{datetime.now(UTC):%Y%m%d}-", dir=files[0].parent))
+    for each in files:
+        each.rename(aside / each.name)
+    sync_folder(aside)
     return aside
 
 
