@@ -52,13 +52,16 @@ class Room:
             self.held.append((line, message))
 
     def renew(self, line: Answer, message: Message) -> bool:
-        """Whether it is a held line's message, which the broker has sent again after a break."""
-        packet = message._packet
-        for place, (earlier, held) in enumerate(self.held) if packet.dup else ():
-            if held._packet.packet_id == packet.packet_id and line.items() <= earlier.items():
+        """Whether it is an earlier line's message, which the broker has sent again after a break."""
+        if not message._packet.dup:
+            return False
+        for place, (earlier, _) in enumerate(self.held):
+            if line.items() <= earlier.items():
                 self.held[place] = earlier, message
                 return True
-        return False
+        if was_seen := any(line.items() <= earlier.items() for earlier in self.lines):  # and the answer went astray
+            message.ack()
+        return was_seen
 
     def acknowledge(self, last: float = math.inf) -> None:
         while self.held and self.held[0][0]["id"] <= last:
@@ -133,6 +136,7 @@ class Chat:
             return
         room = self._rooms.setdefault(message.topic, Room())
         line = {
+            "packet_id": message._packet.packet_id,
             "sender": message.sender,
             "time": message.time,
             "payload": shown(message.payload, len(message.payload), LINE_BYTES),
@@ -152,7 +156,6 @@ class Chat:
             poll = Poll(poll.room)
         if room := self._rooms.get(poll.room or ""):
             room.seen = max(room.seen, poll.seen)
-        if room and self._client and self._client.connected:  # or the broker would not hear, and would send them again
             room.acknowledge(room.seen)
             self._make_room(room)
         if poll.version == self._version:
