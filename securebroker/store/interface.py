@@ -14,6 +14,14 @@ from ..message import Envelope
 CHUNK_BYTES = 64 * 2**10  # a chunk ends with the message that takes it this far, so that a page stays small
 
 
+class Unreachable(StoreError):
+    """The database is away, and may come back."""
+
+
+class Fenced(StoreError):
+    """The database has given this broker's place to another."""
+
+
 class SessionRow(Struct):
     identity: str
     client_id: str
@@ -24,6 +32,8 @@ class SessionRow(Struct):
     sequence: int
     """How many packet identifiers it has given out."""
     drops: dict[str, int]
+    holder: str = ""
+    """Names its connection, if that is at another broker and can outlast this one. Only a shared store keeps it."""
 
 
 class SubscriptionRow(Struct, frozen=True):
