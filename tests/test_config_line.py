@@ -72,7 +72,7 @@ def test_mistake_gets_advice(line, advice):
 
 def test_password_in_a_url_is_not_echoed():
     with pytest.raises(ConfigError) as caught:
-        load("TCPListener --data postgresql://me:hunter2@localhost/db")
+        load("TCPListener --data mysql://me:hunter2@localhost/db")
     assert "hunter2" not in str(caught.value)
 
 

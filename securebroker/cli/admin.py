@@ -1,10 +1,12 @@
 """Commands that administer a broker and its store."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from ..config.database import may_hold_a_password
 from ..errors import ConfigError
 from .options import AsJson, Connection, with_groups
 from .output import age, remark, say, say_json, say_table, warn_of
@@ -78,6 +80,7 @@ def backup(
     """Copy the store of a running broker, as of one moment. To restore it, start one with --data on a copy."""
     from ..client.backup import take_backup
 
+    _refuse_urls("backup writes to a folder", folder)
     with connection.administrator() as admin:
         path, size = take_backup(admin, folder)
     say(f"Saved {size / 2**20:.1f} MiB as {path}. To restore it, add --data with a copy of its folder to broker.ini")
@@ -92,8 +95,14 @@ def recover(
     """Replace the damaged store of a stopped broker. Its files are moved aside, not deleted."""
     from ..store import recovery
 
+    _refuse_urls("recover is for a store in a folder; restore PostgreSQL with its own tools", folder, backup)
     if empty == (backup is not None):
         raise ConfigError("give either --from with the folder of a backup, or --empty to do without the data")
     aside = recovery.recover(folder, backup)
     moved = f"Moved the old store to {aside}. " if aside else ""
     say(f"{moved}The broker will start {f'from a copy of {backup}' if backup else 'empty'}")
+
+
+def _refuse_urls(advice: str, *folders: Path | None) -> None:
+    if any(may_hold_a_password(name) or re.match(r"env:|\w\w+:/", name) for name in map(str, folders)):
+        raise ConfigError(f"this names a database, and {advice}")

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 
 import typer
 
-from ..config.line import LISTENER_CLASSES, is_dotted_name, listener_class, load_settings
+from ..config.database import may_hold_a_password
+from ..config.line import LISTENER_CLASSES, MISPLACED_URL, is_dotted_name, listener_class, load_settings
 from ..config.scaffold import write_templates
 from ..config.switches import SWITCHES
 from ..errors import ConfigError
@@ -25,6 +26,8 @@ _TAKES_A_LINE = {"ignore_unknown_options": True, "allow_extra_args": True}
 
 def command_for(word: str) -> list[str]:
     """The command that a listener's name stands for, however a configuration line may spell it."""
+    if may_hold_a_password(word):
+        raise ConfigError(MISPLACED_URL)
     if word.endswith(".ini"):
         raise ConfigError(f"to run the broker that a file describes, write: securebroker file {word}")
     if any(word in switch.names for switch in SWITCHES):

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..errors import ConfigError, did_you_mean
 from ..logs import quoted
+from .database import Database, may_hold_a_password
 from .secrets import Secret
 from .settings import Limits, ListenerSettings, OptionalFile, Settings, TlsFiles
 from .switches import BY_NAME, Switch
@@ -16,6 +17,7 @@ from .text import read_text
 
 DEFAULT_FILE = "broker.ini"
 LISTENER_CLASSES = ("TCPListener", "SSLListener")
+MISPLACED_URL = "a database's URL goes after --data, as in 'SSLListener --data postgresql://HOST/DATABASE'"
 
 _WORD = re.compile(r"""(?P<head>-[\w-]+=)?(?:"(?P<double>[^"]*)"|'(?P<single>[^']*)')(?!\S)|(?P<bare>\S+)""")
 
@@ -31,6 +33,8 @@ def split_words(line: str) -> list[str]:
             break
         elif re.match(r"""(-[\w-]+=)?["'\u201c\u2018]""", bare):
             shown = "the password" if _names_a_password([*words[-1:], bare]) else quoted(bare)
+            if any(map(may_hold_a_password, [*words[-1:], bare])):
+                shown = "the URL"
             raise ConfigError(f'the quote in {shown} is not closed; use a pair of plain quotes, "like this"')
         else:
             words.append(bare)
@@ -41,8 +45,11 @@ def _names_a_password(words: list[str]) -> bool:
     return any(word.partition("=")[0] in BY_NAME["-kp"].names for word in words)
 
 
-def load_settings(words: Sequence[str]) -> Settings:
-    """Follows `file` lines until one names a listener. No words at all mean `file broker.ini`."""
+def load_settings(words: Sequence[str], data: Path | Database | None = None) -> Settings:
+    """Follows `file` lines until one names a listener. No words at all mean `file broker.ini`.
+
+    `data` overrides the line's.
+    """
     words = list(words) or ["file", DEFAULT_FILE]
     base = Path.cwd()
     files: list[Path] = []
@@ -51,6 +58,8 @@ def load_settings(words: Sequence[str]) -> Settings:
     while words[0].lower() == "file":
         if len(words) != 2:
             raise ConfigError(f"{place}write 'file NAME' and nothing more; quote a name that has spaces")
+        if may_hold_a_password(words[1]):
+            raise ConfigError(f"{place}{MISPLACED_URL}")
         path = base / words[1]
         if any(os.path.realpath(path) == os.path.realpath(seen) for seen in files):
             raise ConfigError(f"{place}this leads back to {path}; end the chain with a listener's line")
@@ -58,7 +67,7 @@ def load_settings(words: Sequence[str]) -> Settings:
         place, words = first_line(path, warnings)
         base = path.parent if os.path.exists(path.parent / "constraints.ini") else Path.cwd()
     try:
-        settings = _parse(words, base)
+        settings = _parse(words, base, data)
     except ConfigError as error:
         raise ConfigError(f"{place}{error}") from None
     return replace(settings, source=files[-1] if files else None, warnings=warnings)
@@ -82,10 +91,12 @@ def first_line(path: Path, warnings: list[str]) -> tuple[str, list[str]]:
         raise ConfigError(f"{place}{error}") from None
 
 
-def _parse(words: list[str], base: Path) -> Settings:
+def _parse(words: list[str], base: Path, data: Path | Database | None) -> Settings:
     values: dict[str, dict[str, Any]] = {"broker": {}, "limits": {}}
     listeners = []
     for name, *arguments in _listener_parts(words):
+        if may_hold_a_password(name):
+            raise ConfigError(MISPLACED_URL)
         kind = listener_class(name)
         if kind is None and not is_dotted_name(name):
             advice = did_you_mean(name.removeprefix("connection."), LISTENER_CLASSES)
@@ -111,7 +122,14 @@ def _parse(words: list[str], base: Path) -> Settings:
         raise ConfigError("two listeners have the same port; give each its own with -p")
     values["broker"]["access"] = _optional(values["broker"].get("access"), base, base / "access.ini")
     settings = Settings(listeners, **values["broker"], limits=Limits(**values["limits"]), base=base)
-    return replace(settings, constraints=base / settings.constraints, data=base / settings.data)
+    if isinstance(data := data or settings.data, Path):
+        data = base / data
+        if settings.peer or settings.workers > 1:
+            raise ConfigError(
+                f"{'--peer' if settings.peer else '--workers'} is for brokers that share PostgreSQL, and a folder "
+                "serves only one; add --data postgresql://HOST/DATABASE"
+            )
+    return replace(settings, constraints=base / settings.constraints, data=data)
 
 
 def _tls_files(given: dict[str, Any], base: Path) -> TlsFiles:
@@ -165,11 +183,14 @@ def listener_class(word: str) -> str | None:
 
 
 def _switches(arguments: list[str], *, takes_others: bool) -> Iterator[tuple[str, Switch, object]]:
-    words, previous = iter(arguments), ""
+    words, previous, follows_url = iter(arguments), "", False
     for word in words:
         name, equals, text = word.partition("=")
-        if name not in BY_NAME and _names_a_password([previous]):  # not echoed, as it may be the password's other half
+        may_be_secret = _names_a_password([previous]) or (follows_url and not (takes_others and name.startswith("-")))
+        if name not in BY_NAME and may_be_secret:  # not echoed, as it may be the password's other half
             raise ConfigError(f"what follows the value of {previous} is no known switch; quote a value that has spaces")
+        if may_hold_a_password(name if name.startswith("-") else word):
+            raise ConfigError(MISPLACED_URL)
         if not name.startswith("-"):
             raise ConfigError(f"{quoted(word)} follows no switch; quote a value that has spaces")
         if name not in BY_NAME and not takes_others:
@@ -178,6 +199,9 @@ def _switches(arguments: list[str], *, takes_others: bool) -> Iterator[tuple[str
         text = text if equals else next(words, "")
         if not text or text in BY_NAME:
             raise ConfigError(f"{name} needs a value")
+        follows_url = may_hold_a_password(text)
+        if follows_url and switch.scope != "own" and switch.field not in ("data", "key_pass"):
+            raise ConfigError(f"{name}: {MISPLACED_URL}")
         try:
             yield name, switch, switch.parse(text)
         except ValueError as error:

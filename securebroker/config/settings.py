@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from .database import Database
 from .secrets import Secret
 
 DEFAULT_PORT = 5434
@@ -95,7 +96,7 @@ class Settings:
     listeners: list[ListenerSettings]
     constraints: Path = Path("constraints.ini")
     access: OptionalFile = OptionalFile()
-    data: Path = Path("data")
+    data: Path | Database = Path("data")
     admins: tuple[str, ...] = ("admin",)
     topics: str = "open"
     metrics: tuple[str, int] | None = None
@@ -107,3 +108,8 @@ class Settings:
     source: Path | None = None
     """The file that held the line, if one did."""
     warnings: list[str] = field(default_factory=list)
+    peer: tuple[str, int] | None = None
+    """Where the other brokers of a cluster reach this one. Port 0 is any free one."""
+    workers: int = 1
+    worker: int | None = None
+    """In one of several worker processes, its index, from 0."""

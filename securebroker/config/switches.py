@@ -7,9 +7,14 @@ from typing import Literal, NamedTuple
 
 from ..errors import did_you_mean
 from ..logs import quoted
+from .database import parse_data
 from .origins import normal_origin
 from .settings import LOOPBACK, PROTOCOLS
 from .units import limit_of, parse_count, parse_duration, parse_size
+
+MAX_WORKERS = 64  # each holds connections to PostgreSQL, which allows 100 by default; more are refused
+
+_PEER = re.compile(r"(?P<host>\[[0-9A-Za-z:.%]+\]|[\w.-]+)(?::(?P<port>[0-9]+))?")
 
 
 def _port(text: str) -> int:
@@ -22,10 +27,18 @@ def _host(text: str) -> str:
     return text.removeprefix("[").removesuffix("]")
 
 
-def _folder(text: str) -> Path:
-    if "://" in text:  # not echoed, as a URL may hold a password
-        raise ValueError("this is a URL; write the path of a folder")
-    return Path(text)
+def _peer(text: str) -> tuple[str, int]:
+    if not (parts := _PEER.fullmatch(text)) or text.isdigit():
+        raise ValueError(f"{quoted(text)} is not HOST or HOST:PORT; write an IPv6 address in brackets")
+    if (host := _host(parts["host"])) in ("0.0.0.0", "::"):
+        raise ValueError(f"no broker can connect to {host}; write an address at which the others reach this machine")
+    return host, _port(parts["port"] or "0")
+
+
+def _workers(text: str) -> int:
+    if not 1 <= (count := parse_count(text)) <= MAX_WORKERS:
+        raise ValueError(f"write 1 to {MAX_WORKERS}, and no more than the machine has cores")
+    return count
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -92,7 +105,9 @@ SWITCHES = (
     Switch(("--access",), "broker", "access", str, "Who may use which topics, or none (access.ini)"),
     Switch(("--constraints",), "broker", "constraints", Path, "Rules for messages (constraints.ini)"),
     Switch(("--admin",), "broker", "admins", _admin, "Who may administer; repeatable (admin)", repeats=True),
-    Switch(("--data",), "broker", "data", _folder, "Folder of the store (data)"),
+    Switch(("--data",), "broker", "data", parse_data, "Folder of the store, postgresql:// URL or env:NAME (data)"),
+    Switch(("--peer",), "broker", "peer", _peer, "HOST[:PORT] at which a cluster's other brokers reach this one"),
+    Switch(("--workers",), "broker", "workers", _workers, "Processes that share the ports; needs PostgreSQL (1)"),
     Switch(("--topics",), "broker", "topics", _one_of("open", "declared"), "open, or declared ones only (open)"),
     Switch(("--metrics",), "broker", "metrics", parse_address, "[HOST:]PORT for /metrics and /healthz (off)"),
     Switch(("--log-level",), "broker", "log_level", _LOG_LEVEL, "debug, info, warning or error (info)"),

@@ -6,11 +6,12 @@ import threading
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
+from ..config.database import Database, parse_data
 from ..config.line import load_settings, split_words
 from ..config.settings import ListenerSettings, Settings
 from ..errors import ConfigError
@@ -25,7 +26,7 @@ class Broker:
     `config` is a line as in broker.ini, such as "SSLListener -p 0" or "file broker.ini", and means the same.
     Without one, the broker takes a free loopback port and keeps its data in a temporary folder.
     `constraints` is the text of a constraints file, `access` that of an access file, and `data` the store's
-    folder; each overrides the line.
+    folder or a `postgresql://` URL; each overrides the line.
 
     Raises ConfigError at once for a bad line, rule or certificate.
     """
@@ -44,9 +45,13 @@ class Broker:
             raise ConfigError("constraints must be the text of the rules; for a file, use --constraints in the line")
         if not isinstance(access, str | None) or re.fullmatch(r"\S+\.ini", access or ""):
             raise ConfigError("access must be the text of the rules; for a file, use --access in the line")
-        settings = load_settings(split_words(config)) if config else Settings([ListenerSettings(port=0)])
-        if data is not None:
-            settings = replace(settings, data=Path(data).absolute())
+        store = None if data is None else _store_at(data)
+        if config:
+            settings = load_settings(split_words(config), store)
+        else:
+            settings = Settings([ListenerSettings(port=0)], data=store or Settings.data)
+        if settings.workers > 1:
+            raise ConfigError("a Broker is one thread, so it takes no --workers; run the securebroker command instead")
         self._service = Service(settings, constraints if config else constraints or "", access)
         self._is_temporary = not config and data is None
         self._thread: threading.Thread | None = None
@@ -118,3 +123,11 @@ class Broker:
                 self._failure = failure
             else:
                 ready.set_exception(failure)
+
+
+def _store_at(data: str | PathLike[str]) -> Path | Database:
+    try:
+        store = parse_data(fspath(data))
+    except ValueError as error:
+        raise ConfigError(f"data: {error}") from None
+    return store.absolute() if isinstance(store, Path) else store

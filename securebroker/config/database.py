@@ -1,0 +1,116 @@
+"""The PostgreSQL database that `--data` may name. No error, log line or repr shows its password."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import quote, unquote
+
+from ..errors import ConfigError
+from ..logs import printable, quoted
+
+_EXAMPLE = "postgresql://USER:PASSWORD@HOST:PORT/DATABASE"
+_SCHEME = re.compile(r"postgres(?:ql)?://", re.IGNORECASE)
+_VARIABLE = re.compile(r"env:([A-Za-z_][A-Za-z0-9_]*)")
+_HOST = r"(?:\[[^\]]*\]|[^:,\[\]]*)(?::[0-9]{0,5})?"
+_HOSTS = re.compile(f"{_HOST}(?:,{_HOST})*")
+# A password may hold an unescaped `?`, so only one of libpq's keywords shows that the query has begun.
+_QUERY = re.compile(
+    r"\?(?:host|hostaddr|port|dbname|user|password|passfile|options|service|replication|channel_binding"
+    r"|(?:ssl|gss|krb|keepalives|require|oauth_|scram_)\w*|\w+_(?:name|timeout|encoding|attrs|hosts|version))=",
+    re.IGNORECASE,
+)
+_SECRET_KEY = re.compile(r"pass|pwd|secret|_key", re.IGNORECASE)
+_SUSPECT = re.compile(r"postgres(?:ql)?(?:\+\w+)?:/|://.*:.*@|password\s*=", re.IGNORECASE | re.DOTALL)
+
+
+class _Parts(NamedTuple):
+    scheme: str
+    user: str
+    password: str
+    place: str
+    """The hosts, their ports and the database."""
+    query: str
+
+    def __str__(self) -> str:
+        login = f"{self.user}:{self.password}" if self.password else self.user
+        return f"{self.scheme}{login}{'@' * bool(login)}{self.place}{'?' * bool(self.query)}{self.query}"
+
+
+@dataclass(frozen=True, repr=False)
+class Database:
+    written: str
+    """A `postgresql://` or `postgres://` URL, or `env:NAME` for a variable that holds one."""
+
+    def reveal(self) -> str:
+        """The URL, with its user and password escaped: the driver would take half of `p@ss` for a host, and show it."""
+        parts = self._parts()
+        return str(parts._replace(user=_escaped(parts.user), password=_escaped(parts.password)))
+
+    def __str__(self) -> str:
+        try:
+            parts = self._parts()
+        except ConfigError:
+            return self.written if _VARIABLE.fullmatch(self.written) else "a malformed URL"
+        return printable(str(parts._replace(password="", query=_before_any_secret(parts.query))), 1000)
+
+    def __repr__(self) -> str:
+        return f"Database({str(self)!r})"
+
+    def _parts(self) -> _Parts:
+        url, where = self.written, "the database's URL"
+        if variable := _VARIABLE.fullmatch(url):
+            name = variable[1]
+            if name not in os.environ:
+                raise ConfigError(f"the variable {quoted(name)} is not set; it should hold a URL such as {_EXAMPLE}")
+            url, where = os.environ[name].strip(), f"the URL in the variable {quoted(name)}"
+        if (parts := _split(url)) is None:
+            raise ConfigError(f"{where} is not of the form {_EXAMPLE}; quote it if it has spaces")
+        return parts
+
+
+def parse_data(text: str) -> Path | Database:
+    """What `--data` names. Raises ValueError, which never echoes `text`."""
+    if text.startswith("env:") and not _VARIABLE.fullmatch(text):
+        raise ValueError("env: takes the name of a variable, as in env:DATABASE_URL")
+    if text.startswith("env:") or _SCHEME.match(text):
+        (database := Database(text)).reveal()
+        return database
+    if "://" in text or may_hold_a_password(text):
+        raise ValueError(f"this is a URL of no known kind; write a folder, or {_EXAMPLE}")
+    return Path(text)
+
+
+def may_hold_a_password(word: str) -> bool:
+    """Whether `word` looks like a database's URL, however mistyped, and so must not be echoed."""
+    return bool(_SUSPECT.search(word))
+
+
+def _split(url: str) -> _Parts | None:
+    if not (scheme := _SCHEME.match(url)):
+        return None
+    rest = url[scheme.end() :]
+    end = query.start() if (query := _QUERY.search(rest)) else len(rest)
+    login, _, place = rest[:end].rpartition("@")
+    if _SECRET_KEY.search(login.partition("?")[2]) and "=" in login:  # that `@` may be in the query's password
+        return None
+    user, _, password = login.partition(":")
+    place, _, parameters = (place + rest[end:]).partition("?")
+    if not _HOSTS.fullmatch(place.partition("/")[0]) or "=" in place:
+        return None
+    return _Parts(scheme[0].lower(), user, password, place, parameters)
+
+
+def _escaped(text: str) -> str:
+    return quote(re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", text), safe="%", errors="surrogateescape")
+
+
+def _before_any_secret(query: str) -> str:
+    """What follows a password is left out too, as it may be the rest of one that holds an `&`."""
+    shown = []
+    for parameter in query.split("&"):
+        if _SECRET_KEY.search(unquote(parameter)):
+            break
+        shown.append(parameter)
+    return "&".join(shown)
