@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 from hypothesis import settings
+from support.postgres import Postgres
 from support.programs import SECUREBROKER, BrokerProcess, keep_to_loopback, run
 from support.raw import Raw
 
@@ -246,3 +247,18 @@ def held_disk(monkeypatch):
                 free.set()
 
     return held_disk
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share. One that stops it, or gives it a standby, makes its own with `Postgres()`."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def database_url(postgres):
+    """Of an empty database."""
+    url = postgres.new_database()
+    yield url
+    postgres.query(postgres.url(), f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")

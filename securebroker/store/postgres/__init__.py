@@ -1,0 +1,12 @@
+"""A store that several brokers share, in PostgreSQL, and the roll on which they choose the one that writes to it."""
+
+from importlib.util import find_spec
+
+from ...errors import ConfigError
+
+if find_spec("asyncpg") is None:
+    raise ConfigError("a store in PostgreSQL needs the asyncpg package; run: pip install 'securebroker[postgres]'")
+
+from .roll import LEASE_S, Roll, Seat, View
+
+__all__ = ["LEASE_S", "Roll", "Seat", "View"]

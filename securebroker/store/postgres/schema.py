@@ -1,0 +1,39 @@
+"""Makes the schema, or checks that it is of a format that we know."""
+
+from importlib.resources import files
+
+from ...config.database import Database
+from ...errors import StoreError
+from .link import Connection
+
+FORMAT_VERSION = 1
+CONNECT_LIMIT_S = 5.0  # beyond either of these, the database counts as unreachable
+PREPARE_LIMIT_S = 15.0  # others may be making the schema
+
+_SCRIPTS = ("roll.sql",)
+_LOCK = int.from_bytes(b"SBRK")
+_HAS_SCHEMA = "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'securebroker')"
+_HAS_TABLES = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'securebroker' AND tablename = 'format')"
+
+
+async def prepare(connection: Connection, database: Database) -> None:
+    if not await connection.fetchval(_HAS_TABLES):
+        await _create(connection)
+    if (version := await connection.fetchval("SELECT version FROM securebroker.format")) != FORMAT_VERSION:
+        raise StoreError(
+            f"the store {database} has format {version}, and this version reads up to {FORMAT_VERSION}; "
+            "upgrade securebroker"
+        )
+
+
+async def _create(connection: Connection) -> None:
+    await connection.execute(f"BEGIN; SET LOCAL lock_timeout = '{PREPARE_LIMIT_S}s'")
+    await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
+    if not await connection.fetchval(_HAS_TABLES):
+        if not await connection.fetchval(_HAS_SCHEMA):  # IF NOT EXISTS would need the privilege even if it does
+            await connection.execute("CREATE SCHEMA securebroker")
+        await connection.execute("CREATE TABLE securebroker.format (version integer NOT NULL)")
+        await connection.execute("INSERT INTO format VALUES ($1)", FORMAT_VERSION)
+        for name in _SCRIPTS:
+            await connection.execute(files(__package__).joinpath(name).read_text("utf-8"))
+    await connection.execute("COMMIT")
