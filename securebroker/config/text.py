@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import ConfigError
+from .digests import note_content
 from .stamps import note_failure, note_reading
 
 MAX_FILE_BYTES = 64 * 2**20  # a larger file is the wrong file, and is refused unread
@@ -24,6 +25,16 @@ _UNDECODED = re.compile("[\udc80-\udcff]")
 
 def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
     """For errors, `what` is the file's purpose, as in "the schema", and `if_missing` says how to get one."""
+    note_content(data := _read(path, what, if_missing))
+    return data
+
+
+def read_text(path: Path, what: str, if_missing: str = "") -> str:
+    note_content(text := decode(_read(path, what, if_missing), str(path.absolute())))
+    return text
+
+
+def _read(path: Path, what: str, if_missing: str) -> bytes:
     note_reading(path)
     try:
         with path.open("rb") as file:
@@ -35,10 +46,6 @@ def read_bytes(path: Path, what: str, if_missing: str = "") -> bytes:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"{what} {path.absolute()} is over {MAX_FILE_BYTES >> 20} MiB; is it the right file?")
     return data
-
-
-def read_text(path: Path, what: str, if_missing: str = "") -> str:
-    return decode(read_bytes(path, what, if_missing), str(path.absolute()))
 
 
 def read_lines(file: io.BufferedReader, source: str, max_chars: int) -> Iterator[tuple[int, str]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from cryptography.x509 import Certificate
 
+from ..config.digests import note_content
 from ..config.line import first_line
 from ..config.settings import OptionalFile, Settings, TlsFiles
 from ..config.stamps import note_reading
@@ -39,6 +40,7 @@ class Rules(Reloadable[Constraints]):
     def load(self) -> Constraints:
         if self._text is None:
             return load_constraints(self._settings.constraints)
+        note_content(self._text)
         return parse_constraints(self._text, "<constraints>", self._settings.base)
 
     def report(self) -> Report:
@@ -66,6 +68,7 @@ class AccessRules(Reloadable[Access | None]):
 
     def load(self) -> Access | None:
         if self._text is not None:
+            note_content(self._text)
             return Access(self._text, "<access>")
         if not (path := self.file.path) or not _is_due(self.file, is_in_force=self.value is not None):
             return None

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 
+from ..config.digests import digesting
 from ..config.stamps import UNREAD, Stamps, recording, stamp_of
 from ..core.session import Session
 from ..errors import ConfigError
@@ -57,8 +58,10 @@ class Reloadable(Generic[T]):
         self.on_change: Callable[[T], Awaitable[Sequence[str]]] | None = None
         """Puts a new value in force, and returns any warnings about what that did."""
         self._stamps: Stamps = {}
-        with recording(self._stamps):
+        with recording(self._stamps), digesting() as digest:
             self.value = self.load()
+        self.digest = str(digest)
+        """Of all that `value` was made from, whatever its folder and line ends. Empty if that is nothing."""
 
     def load(self) -> T:
         raise NotImplementedError
@@ -80,7 +83,7 @@ class Reloadable(Generic[T]):
         """None if nobody asked, and some file is not still after all."""
         watched, self._stamps = self._stamps, {}
         try:
-            with recording(self._stamps):
+            with recording(self._stamps), digesting() as digest:
                 fresh = await _on_a_thread_of_its_own(self.load)
             if not asked:
                 self._doubt_new_files(watched)
@@ -93,7 +96,7 @@ class Reloadable(Generic[T]):
         except Exception as error:  # no file is worth the connections of every client
             log.debug("loading the %s failed", self.name, exc_info=True)
             return Outcome(self.name, False, f"loading raised {error!r}")
-        self.value = fresh
+        self.value, self.digest = fresh, str(digest)
         detail, warnings = self.report()  # which may use nothing that `load` has not read in full
         return Outcome(self.name, True, detail, [*(await self.on_change(fresh) if self.on_change else ()), *warnings])
 
