@@ -1,1 +1,1 @@
-"""What outlives the process: one interface of whole operations, and its implementation on SQLite."""
+"""What outlives the process: one interface of whole operations, and its implementations on SQLite and PostgreSQL."""

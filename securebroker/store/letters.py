@@ -3,12 +3,9 @@
 from collections import Counter
 from sqlite3 import Connection
 
-from msgspec import msgpack
-
-from .interface import Letter, LetterChanges, LetterPage, LetterTotals
-from .statements import Row, batches, delete, insert, take_page
-
-_unpack = msgpack.Decoder(Letter).decode
+from .interface import LetterChanges, LetterPage, LetterTotals
+from .rows import letter_columns, unpack_letter
+from .statements import batches, delete, insert, take_page
 
 # The oldest letters of one kind that add up to a count and to a size end with this one.
 _LAST_OF_THE_EXCESS = """
@@ -26,7 +23,7 @@ _COUNT_DROPPED = """
 def write(db: Connection, changes: LetterChanges) -> None:
     for values, parameters in batches((topic,) for topic in changes.superseded):
         db.execute(f"UPDATE dead_letter SET retains = NULL WHERE retains IN (SELECT * FROM ({values}))", parameters)
-    insert(db, "dead_letter", map(_columns, changes.added))
+    insert(db, "dead_letter", map(letter_columns, changes.added))
     if changes.removed:
         delete(db, "dead_letter", ["id"], ((key,) for key in changes.removed))
         db.execute("DELETE FROM dead_letter_total WHERE count = 0")
@@ -40,18 +37,10 @@ def write(db: Connection, changes: LetterChanges) -> None:
     db.executemany(_COUNT_DROPPED, dropped.items())
 
 
-def _columns(letter: Letter) -> Row:
-    retains = letter.message.topic if letter.message.retain and not letter.is_superseded else None
-    return None, letter.kind, letter.size, retains, msgpack.encode(letter)
-
-
 def read_page(db: Connection, after: int, before: int, newest_first: bool) -> LetterPage:
     order = "DESC" if newest_first else "ASC"
     query = f"SELECT id, retains IS NULL, letter FROM dead_letter WHERE id > ? AND id < ? ORDER BY id {order}"
-    letters = []
-    for key, is_not_to_be_retained, packed in take_page(db.execute(query, (after, before))):
-        letters.append(letter := _unpack(packed))
-        letter.id, letter.is_superseded = key, letter.message.retain and bool(is_not_to_be_retained)
+    letters = [unpack_letter(*row) for row in take_page(db.execute(query, (after, before)))]
     [(newest,)] = db.execute("SELECT coalesce(max(id), 0) FROM dead_letter")
     return LetterPage(letters, newest, _totals(db))
 

@@ -5,11 +5,10 @@ from itertools import chain, islice
 from sqlite3 import Connection, Cursor
 from typing import Any
 
-Row = tuple[Any, ...]
+from .rows import PAGE_BYTES, PAGE_ROWS, Row
 
 MAX_VALUES = 999  # in one statement; the lowest limit that SQLite is built with
 MAX_STATEMENT_BYTES = 2**18  # SQLite copies a statement's blobs, and a cached statement keeps its last ones
-PAGE_ROWS, PAGE_BYTES = 500, 2**19  # a page of a listing ends with the row that reaches either
 
 
 def insert(db: Connection, table: str, rows: Iterable[Row]) -> None:

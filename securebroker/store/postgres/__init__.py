@@ -8,5 +8,6 @@ if find_spec("asyncpg") is None:
     raise ConfigError("a store in PostgreSQL needs the asyncpg package; run: pip install 'securebroker[postgres]'")
 
 from .roll import LEASE_S, Roll, Seat, View
+from .store import PostgresStore
 
-__all__ = ["LEASE_S", "Roll", "Seat", "View"]
+__all__ = ["LEASE_S", "PostgresStore", "Roll", "Seat", "View"]

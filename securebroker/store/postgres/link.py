@@ -41,6 +41,7 @@ _SETTINGS = {
     "enable_bitmapscan": "off",
     "enable_sort": "off",
     "jit": "off",
+    "work_mem": "32MB",  # a batch passes through it, and would spill to a file
 }
 _CONFIGURE = """
     SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS setting (name, value)
@@ -59,7 +60,7 @@ class Link:
         self._turn = asyncio.Lock()
 
     @asynccontextmanager
-    async def call(self, limit_s: float | None, connect_s: float | None = None) -> AsyncIterator[Connection]:
+    async def call(self, limit_s: float, connect_s: float | None = None) -> AsyncIterator[Connection]:
         """The connection, for one attempt at something. Raises Unreachable, or another of our own errors.
 
         Write BEGIN and COMMIT by hand: asyncpg's `transaction` would wait for its rollback on a dead connection.
@@ -67,7 +68,7 @@ class Link:
         try:
             async with asyncio.timeout(limit_s), self._turn:
                 if self._connection is None or self._connection.is_closed():
-                    self._connection = await self._find_primary(connect_s or CONNECT_SHARE * (limit_s or 0))
+                    self._connection = await self._find_primary(connect_s or CONNECT_SHARE * limit_s)
                 try:
                     yield self._connection
                 except BaseException:

@@ -10,7 +10,7 @@ FORMAT_VERSION = 1
 CONNECT_LIMIT_S = 5.0  # beyond either of these, the database counts as unreachable
 PREPARE_LIMIT_S = 15.0  # others may be making the schema
 
-_SCRIPTS = ("roll.sql",)
+_SCRIPTS = ("roll.sql", "tables.sql", "writing.sql", "reading.sql")
 _LOCK = int.from_bytes(b"SBRK")
 _HAS_SCHEMA = "SELECT EXISTS (SELECT FROM pg_namespace WHERE nspname = 'securebroker')"
 _HAS_TABLES = "SELECT EXISTS (SELECT FROM pg_tables WHERE schemaname = 'securebroker' AND tablename = 'format')"

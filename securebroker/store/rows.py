@@ -1,0 +1,223 @@
+"""Changes as the rows of tables, and rows as what a store hands back. SQLite and PostgreSQL have the same tables."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+from msgspec import convert, msgpack, structs
+
+from ..constraints import Lane
+from ..message import Envelope, sizes
+from .interface import (
+    CHUNK_BYTES,
+    Changes,
+    Chunk,
+    CursorRow,
+    FlightRow,
+    Gap,
+    GroupRow,
+    Intake,
+    Letter,
+    SavedGroup,
+    SavedSession,
+    SavedStream,
+    SessionRow,
+    Snapshot,
+    StreamRow,
+    SubscriptionRow,
+    WillRow,
+)
+
+Row = tuple[Any, ...]
+Reader = Callable[[str], Iterable[Row]]
+"""All the rows of a table."""
+
+PAGE_ROWS, PAGE_BYTES = 500, 2**19  # a page of a listing ends with the row that reaches either
+
+_pack = msgpack.encode
+unpack_message = msgpack.Decoder(Envelope).decode
+_unpack_messages = msgpack.Decoder(list[Envelope]).decode
+_unpack_letter = msgpack.Decoder(Letter).decode
+_unpack_lane = msgpack.Decoder(Lane).decode
+_unpack_gaps = msgpack.Decoder(tuple[Gap, ...]).decode
+
+
+class Edit(NamedTuple):
+    """What a transaction does to one table."""
+
+    table: str
+    key: list[str]
+    """The names of the first columns."""
+    written: Iterable[Row]
+    deleted: list[Row]
+    """Only their keys."""
+
+
+def edits(changes: Changes) -> Iterator[Edit]:
+    """All of `changes` but trims, holes, dead letters, and the deletion of what others own."""
+    if changes.chunks:
+        large = {last.id: last.payload for chunk in changes.chunks if _is_large(last := chunk.messages[-1])}
+        yield Edit("payload", ["id"], large.items(), [])
+        yield Edit("chunk", ["stream", "stop"], map(_chunk_columns, changes.chunks), [])
+    keyed: tuple[tuple[str, str, Mapping[Any, Any], Callable[[Any], Row]], ...] = (
+        ("message", "id", changes.messages, _message_columns),
+        ("stream", "id", changes.streams, _stream_columns),
+        ("share", "id", changes.groups, _group_columns),
+        ("session", "id", changes.sessions, _session_columns),
+        ("subscription", "session filter", changes.subscriptions, structs.astuple),
+        ("cursor", "session stream", changes.cursors, _cursor_columns),
+        ("flight", "session sequence", changes.flights, _flight_columns),
+        ("receipt", "session packet_id", changes.receipts, _no_columns),
+        ("will", "session", changes.wills, _will_columns),
+        ("retained", "topic", changes.retained, _message_columns),
+        ("topic", "name", changes.topics, _no_columns),
+        ("safeguard", "name", changes.safeguards, _no_columns),
+    )
+    for table, key, values, columns in keyed:
+        if values:
+            yield Edit(table, key.split(), _written(values, columns), deleted(values))
+
+
+def deleted(values: Mapping[Any, object]) -> list[Row]:
+    return [_key_columns(key) for key, value in values.items() if value is None]
+
+
+def _written(values: Mapping[Any, Any], columns: Callable[[Any], Row]) -> Iterator[Row]:
+    return (_key_columns(key) + columns(value) for key, value in values.items() if value is not None)
+
+
+def _key_columns(key: object) -> Row:
+    return key if isinstance(key, tuple) else (key,)
+
+
+def _is_large(message: Envelope) -> bool:
+    return len(message.payload) >= CHUNK_BYTES
+
+
+def _chunk_columns(chunk: Chunk) -> Row:
+    messages, last = chunk.messages, chunk.messages[-1]
+    if _is_large(last):
+        messages = [*messages[:-1], structs.replace(last, payload=b"")]
+    return chunk.stream, chunk.stop, chunk.stop_offset, last.id, last.id if _is_large(last) else None, _pack(messages)
+
+
+def _message_columns(message: Envelope) -> Row:
+    return (_pack(message),)
+
+
+def _stream_columns(row: StreamRow) -> Row:
+    return row.filter, row.where, row.reader, row.is_mortal, _pack(row.lane)
+
+
+def _group_columns(row: GroupRow) -> Row:
+    return row.name, row.where, row.partitions, row.is_kept, _pack(row.drops)
+
+
+def _session_columns(row: SessionRow) -> Row:
+    return row.identity, row.client_id, row.expiry_s, row.left_at, row.sequence, _pack(row.drops)
+
+
+def _cursor_columns(row: CursorRow) -> Row:
+    return row.position, row.offset, int(row.intake), _pack(row.gaps)
+
+
+def _flight_columns(row: FlightRow) -> Row:
+    return row.message_id, row.size, row.qos, row.retain, _pack(row.identifiers), row.released, row.failures, row.due
+
+
+def _will_columns(row: WillRow) -> Row:
+    return row.delay_s, _pack(row.message)
+
+
+def _no_columns(_: bool) -> Row:
+    return ()
+
+
+def letter_columns(letter: Letter) -> Row:
+    """The store fills in the id."""
+    retains = letter.message.topic if letter.message.retain and not letter.is_superseded else None
+    return None, letter.kind, letter.size, retains, _pack(letter)
+
+
+def unpack_letter(key: int, is_not_to_be_retained: bool, packed: bytes) -> Letter:
+    letter = _unpack_letter(packed)
+    letter.id, letter.is_superseded = key, letter.message.retain and bool(is_not_to_be_retained)
+    return letter
+
+
+def unpack_chunk(packed: bytes, large_payload: bytes | None) -> list[Envelope]:
+    messages = _unpack_messages(packed)
+    if large_payload is not None:
+        messages[-1].payload = large_payload
+    return messages
+
+
+def page_of(chunks: Iterable[Row], position: int, max_bytes: int) -> list[Envelope]:
+    """Each of `chunks` is a stop, its offset, the messages and any large payload, and ends after `position`."""
+    page: list[Envelope] = []
+    for stop, _, packed, large in chunks:
+        messages = unpack_chunk(packed, large)
+        if stop - len(messages) > position:
+            break
+        page += messages[position - stop :]
+        position = stop
+        max_bytes -= len(packed) + len(large or b"")
+        if max_bytes <= 0:
+            break
+    return page
+
+
+def position_in(chunk: Row, offset: int) -> int:
+    """Of the first message that begins at or after `offset`, given the first chunk that reaches that far."""
+    position, at, packed, large = chunk
+    for size in reversed(sizes(unpack_chunk(packed, large))):
+        if at - size < offset:
+            break
+        position, at = position - 1, at - size
+    return int(position)
+
+
+def snapshot_of(read: Reader, ends: Mapping[int, Row], last_carried: int) -> Snapshot:
+    """`ends` has the stop, its offset and the last id of each stream with chunks. `last_carried` is a flight's id."""
+    sessions, groups = _owners(read)
+    wills = {key: WillRow(unpack_message(message), delay_s) for key, delay_s, message in read("will")}
+    retained = [unpack_message(message) for _, message in read("retained")]
+    ids = [
+        last_carried,
+        *(newest for _, _, newest in ends.values()),
+        *(row.replay_id or 0 for session in sessions.values() for row in session.subscriptions.values()),
+        *(message.id for message in retained),
+    ]
+    safeguards, topics = ({name for (name,) in read(table)} for table in ("safeguard", "topic"))
+    return Snapshot(sessions, groups, _streams(read, ends), wills, retained, max(ids), safeguards, topics)
+
+
+def _streams(read: Reader, ends: Mapping[int, Row]) -> dict[int, SavedStream]:
+    streams = {}
+    for key, topic_filter, where, reader, is_mortal, lane in read("stream"):
+        stop, stop_offset, _ = ends.get(key, (0, 0, 0))
+        row = StreamRow(topic_filter, where, _unpack_lane(lane), bool(is_mortal), reader)
+        streams[key] = SavedStream(row, stop, stop_offset)
+    for owner, key, position, offset, intake, gaps in read("cursor"):
+        streams[key].cursors[owner] = CursorRow(position, offset, _unpack_gaps(gaps), Intake(intake))
+    return streams
+
+
+def _owners(read: Reader) -> tuple[dict[int, SavedSession], dict[int, SavedGroup]]:
+    sessions = {
+        key: SavedSession(SessionRow(identity, client_id, expiry_s, left_at, sequence, msgpack.decode(drops), *holder))
+        for key, identity, client_id, expiry_s, left_at, sequence, drops, *holder in read("session")
+    }
+    groups = {
+        key: SavedGroup(GroupRow(name, where, partitions, bool(is_kept), msgpack.decode(drops)))
+        for key, name, where, partitions, is_kept, drops in read("share")
+    }
+    for key, topic_filter, *columns in read("subscription"):
+        options = dict(zip(SubscriptionRow.__struct_fields__, columns, strict=True))
+        sessions[key].subscriptions[topic_filter] = convert(options, SubscriptionRow, strict=False)
+    for key, sequence, message, size, qos, retain, identifiers, released, failures, due in sorted(read("flight")):
+        ids = tuple(msgpack.decode(identifiers))
+        flight = FlightRow(sequence, message, size, qos, bool(retain), ids, bool(released), failures, due)
+        (sessions.get(key) or groups[key]).flights.append(flight)
+    for key, packet_id in read("receipt"):
+        sessions[key].receipts.add(packet_id)
+    return sessions, groups

@@ -1,0 +1,109 @@
+"""Both kinds of store behind one face, and rows to put into them."""
+
+import asyncio
+import sqlite3
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from securebroker.config.database import Database
+from securebroker.message import Envelope
+from securebroker.store.interface import Chunk
+from securebroker.store.postgres import PostgresStore, Roll
+from securebroker.store.sqlite import SqliteStore
+
+TABLES = """
+    session subscription share stream chunk payload cursor flight message receipt will retained topic dead_letter
+    dead_letter_total safeguard
+""".split()  # noqa: SIM905
+
+
+def message(number):
+    return Envelope("t", b"123456789", 1, False, "me", "id", 1.0, id=number)
+
+
+def chunks(stream, *stops):
+    """Messages of 10 bytes, each with its position plus one as its id."""
+    spans = zip((0, *stops), stops, strict=False)
+    return [Chunk(stream, stop, 10 * stop, [message(n + 1) for n in range(start, stop)]) for start, stop in spans]
+
+
+async def elect(url):
+    """Begins a new epoch, whose lead leaves at once, and returns its number."""
+    roll = Roll(Database(url))
+    try:
+        await roll.prepare()
+        seat = await roll.join("test", "nowhere", b"test", None)
+        view = await roll.renew(seat, b"")
+        await roll.leave(seat)
+    finally:
+        await roll.close()
+    assert view.lead == seat
+    return view.epoch
+
+
+async def read_all(store, snapshot):
+    """All that a store gives back, in a form that can be compared."""
+    snapshot.retained.sort(key=lambda each: each.topic)
+    owners = [*snapshot.sessions.values(), *snapshot.groups.values()]
+    found = {
+        "snapshot": snapshot,
+        "messages": await store.read_messages([flight.message_id for owner in owners for flight in owner.flights]),
+        "retained": await store.read_retained(""),
+        "letters": [await store.read_letters(0, 2**62, newest_first) for newest_first in (False, True)],
+    }
+    for key, stream in snapshot.streams.items():
+        found[key] = [await store.read_page(key, position, 2**30) for position in range(stream.stop + 1)]
+    return found
+
+
+class Place:
+    """Where a store is kept."""
+
+    @asynccontextmanager
+    async def opened(self):
+        store = await self.new_store()
+        try:
+            yield store, await store.open()
+        finally:
+            await store.close()
+
+    def after(self, *batches, ask=None):
+        """Commits, reopens the store, and returns its snapshot, or else its answer to `ask`."""
+
+        async def run():
+            async with self.opened() as (store, _):
+                for changes in batches:
+                    await store.commit(changes)
+            async with self.opened() as (store, snapshot):
+                return await ask(store) if ask else snapshot
+
+        return asyncio.run(run())
+
+    async def contents(self):
+        async with self.opened() as (store, snapshot):
+            return await read_all(store, snapshot)
+
+    def counts(self):
+        """Of the rows in each table that has any."""
+        [counts] = self.query("SELECT " + ", ".join(f"(SELECT count(*) FROM {table})" for table in TABLES))
+        return {table: count for table, count in zip(TABLES, counts, strict=True) if count}
+
+
+class InSqlite(Place):
+    async def new_store(self):
+        return SqliteStore(Path("data"))
+
+    def query(self, sql):
+        with closing(sqlite3.connect("data/broker.db")) as db:
+            return db.execute(sql).fetchall()
+
+
+class InPostgres(Place):
+    def __init__(self, server, url):
+        self.server, self.url = server, url
+
+    async def new_store(self):
+        return PostgresStore(Database(self.url), await elect(self.url))
+
+    def query(self, sql):
+        return self.server.query(f"{self.url}?search_path=securebroker", sql)
