@@ -31,7 +31,8 @@ Strict = Annotated[bool, typer.Option("--strict", help="Exit 2 if there are warn
 @dataclass(frozen=True)
 class Connection:
     url: Annotated[
-        str | None, typer.Option(envvar="SECUREBROKER_URL", help="mqtts://HOST:PORT; else ./broker.ini's.")
+        str | None,
+        typer.Option(envvar="SECUREBROKER_URL", help="mqtts://HOST:PORT, or several with commas; else ./broker.ini's."),
     ] = None
     ca: Annotated[
         Path | None, typer.Option(envvar="SECUREBROKER_CA", help="CA that signed the broker's certificate.")

@@ -55,3 +55,15 @@ class Delivery:
     label: Label | None
     answer: Answer = DONE
     holders: int = 0
+
+    def is_repeated_by(self, packet: Publish) -> bool:
+        """For a DUP with the same identifier. At QoS 1 a cluster's new lead may send one on the same connection."""
+        own = self.packet
+        if 2 in (own.qos, packet.qos):
+            return own.qos == packet.qos
+        is_same = (own.topic, own.payload, own.properties.user) == (
+            packet.topic,
+            packet.payload,
+            packet.properties.user,
+        )
+        return is_same and self.holders > 0

@@ -12,7 +12,7 @@ from ..mqtt.extensions import OBSERVER, ORIGINS, REJOIN
 from ..mqtt.properties import Properties
 from . import arguments, exchanges
 from .arguments import Topic
-from .endpoint import File, make_endpoint
+from .endpoint import File, Urls, make_endpoints
 from .exchanges import PublishResult
 from .inbox import RECEIVE_MAXIMUM
 from .mailbox import Mailbox
@@ -35,6 +35,8 @@ class AsyncClient:
     the .key file beside it). Each is PEM, PKCS#12 or JKS, and `key_password` opens them. In place of `ca`, `pin` is the
     broker's very certificate. A client with no certificate may log in by `username` and `password`.
 
+    For a cluster, `url` is a list, or has commas. The client uses the first that works, and moves on when it fails.
+
     `session` names a durable session: the broker keeps its subscriptions and messages while the client is away,
     for `session_expiry` seconds or else as long as it allows. `fresh` first discards what it has kept so far.
 
@@ -46,7 +48,7 @@ class AsyncClient:
 
     def __init__(
         self,
-        url: str,
+        url: Urls,
         *,
         ca: File | None = None,
         cert: File | None = None,
@@ -75,7 +77,7 @@ class AsyncClient:
         arguments.check_timeout(timeout)
         if username is not None:
             arguments.check_text("username", username)
-        self._endpoint = make_endpoint(url, ca, cert, key, pin, key_password)
+        self._endpoints = make_endpoints(url, ca, cert, key, pin, key_password)
         self._timeout = timeout
         self._session: Session | None = None
         expiry = None if session is None else session_expiry or mqtt.NEVER_EXPIRES
@@ -110,7 +112,7 @@ class AsyncClient:
         """Raises ConnectionFailed, or Rejected. Once it has succeeded, passing faults are retried for ever."""
         if self._session is not None:
             raise RuntimeError("this client is already connected")
-        session = self._session = Session(self._endpoint, self._connect)
+        session = self._session = Session(self._endpoints, self._connect)
         try:
             await session.open(self._timeout)
         except BaseException:

@@ -32,7 +32,9 @@ class Connection(asyncio.Protocol):
         self.congested = False
         self.was_made = False
         """The broker may have seen the CONNECT."""
-        self._endpoint = endpoint
+        self.has_published = False
+        self.reads = 0
+        self.endpoint = endpoint
         self._connect = connect
         self._handler = handler
         self._loop = asyncio.get_running_loop()
@@ -44,11 +46,11 @@ class Connection(asyncio.Protocol):
         self._lost = asyncio.Event()
         self._fault: Fault | None = None
         self._ping_timer: asyncio.TimerHandle | None = None
-        self._heard = True
+        self._reads_at_ping = 0
 
     async def open(self, timeout: float | None) -> None:
         """Returns once the broker has accepted the CONNECT. Raises a Fault."""
-        endpoint = self._endpoint
+        endpoint = self.endpoint
         try:
             async with asyncio.timeout(timeout):
                 await self._loop.create_connection(lambda: self, endpoint.host, endpoint.port, ssl=endpoint.context)
@@ -113,32 +115,32 @@ class Connection(asyncio.Protocol):
         self.was_made = True
         if self._fault:  # closed while it was being opened
             self.abort(self._fault)
-        elif (pins := self._endpoint.pins) and transport.get_extra_info("ssl_object").getpeercert(True) not in pins:
-            self.abort(ConnectionFailed(f"the certificate of {self._endpoint} is not the one that is pinned"))
+        elif (pins := self.endpoint.pins) and transport.get_extra_info("ssl_object").getpeercert(True) not in pins:
+            self.abort(ConnectionFailed(f"the certificate of {self.endpoint} is not the one that is pinned"))
         else:
             self.send(self._connect)
 
     def data_received(self, data: bytes) -> None:
-        self._heard = True
+        self.reads += 1
         for packet in self._decoder.feed(data):
             if self._fault:
                 return
             if isinstance(packet, Disconnect) or (isinstance(packet, ConnAck) and packet.code):
-                self.abort(from_packet(packet, self._endpoint))
+                self.abort(from_packet(packet, self.endpoint))
             elif self._accepted == isinstance(packet, ConnAck):
-                self.abort(ConnectionFailed(f"{self._endpoint} broke the protocol: CONNACK must come first, once"))
+                self.abort(ConnectionFailed(f"{self.endpoint} broke the protocol: CONNACK must come first, once"))
             elif isinstance(packet, ConnAck):
                 self._accept(packet)
             elif not isinstance(packet, PingResp):
                 self._handler.received(packet)
-        if not self._accepted and data.startswith(b"\x15\x03") and not self._endpoint.context:
-            self.abort(ConnectionFailed(f"{self._endpoint} speaks TLS; write mqtts://"))
+        if not self._accepted and data.startswith(b"\x15\x03") and not self.endpoint.context:
+            self.abort(ConnectionFailed(f"{self.endpoint} speaks TLS; write mqtts://"))
         elif error := self._decoder.error:
-            self.abort(ConnectionFailed(f"{self._endpoint} does not speak MQTT 5 as it should: {error}"))
+            self.abort(ConnectionFailed(f"{self.endpoint} does not speak MQTT 5 as it should: {error}"))
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport = None
-        self.abort(from_socket(exc, self._endpoint, answered=self._accepted))
+        self.abort(from_socket(exc, self.endpoint, answered=self._accepted))
 
     def pause_writing(self) -> None:
         self.congested = True
@@ -157,9 +159,9 @@ class Connection(asyncio.Protocol):
         self._answered.set()
 
     def _ping(self, interval: int) -> None:
-        if not self._heard:
+        if self.reads == self._reads_at_ping:
             self.abort(Interruption(f"it did not answer a ping within {interval} s"))
             return
-        self._heard = False
+        self._reads_at_ping = self.reads
         self.send(PingReq())
         self._ping_timer = self._loop.call_later(interval, self._ping, interval)

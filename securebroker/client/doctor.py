@@ -4,6 +4,7 @@ import os
 import socket
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,7 +17,7 @@ from ..security.certificates import date_trouble, identity_of, serves, show_time
 from ..security.keystores import parse
 from .admin import Administrator
 from .discovery import Route
-from .endpoint import Endpoint
+from .endpoint import Endpoint, split_urls
 from .faults import from_socket
 
 TIMEOUT_S = 10.0
@@ -29,6 +30,11 @@ class Step(NamedTuple):
 
 
 def diagnose(route: Route, topic: str | None) -> Iterator[Step]:
+    for url in split_urls(route.url):
+        yield from _follow(replace(route, url=url), topic)
+
+
+def _follow(route: Route, topic: str | None) -> Iterator[Step]:
     """Goes on after a fault in the certificate, as the broker may have its own opinion, and stops at any other."""
     step = "files"
     try:

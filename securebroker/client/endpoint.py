@@ -1,6 +1,7 @@
 """Where a broker is, and how to be trusted by it."""
 
 import ssl
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -16,6 +17,11 @@ if TYPE_CHECKING:
 MAX_PINS = 20  # a file with more is a bundle of CAs, and is not looked through
 
 File = str | PathLike[str]
+Urls = str | Sequence[str]
+"""One, or several in a list or with commas between them."""
+
+# A URL is never echoed, in case somebody has put a password in it.
+_USAGE = "write mqtts://HOST:PORT for TLS, or mqtt://HOST:PORT for plain TCP"
 
 
 @dataclass(frozen=True)
@@ -32,36 +38,55 @@ class Endpoint:
         return f"{'mqtts' if self.context else 'mqtt'}://{format_address(self.host, self.port)}"
 
 
+def split_urls(urls: Urls) -> list[str]:
+    given = urls.split(",") if isinstance(urls, str) else urls
+    if not isinstance(given, Sequence) or not given or not all(isinstance(url, str) for url in given):
+        raise ConfigError(f"the URL must be a str, or a list of one or more; {_USAGE}")
+    return [url.strip() for each in given for url in each.split(",")]
+
+
+def make_endpoints(
+    urls: Urls, ca: File | None, cert: File | None, key: File | None, pin: File | bytes | None, key_password: str | None
+) -> list[Endpoint]:
+    """The files are read once, and serve for all."""
+    first, *others = split_urls(urls)
+    model, places = make_endpoint(first, ca, cert, key, pin, key_password), [*map(_parse_url, [first, *others])]
+    if len({scheme for scheme, _, _ in places}) > 1:
+        raise ConfigError("some URLs are mqtts:// and some mqtt://, so a fault could turn TLS off; use one kind")
+    return [replace(model, host=host, port=port) for _, host, port in dict.fromkeys(places)]
+
+
 def make_endpoint(
     url: str, ca: File | None, cert: File | None, key: File | None, pin: File | bytes | None, key_password: str | None
 ) -> Endpoint:
-    # The URL is never echoed, in case somebody has put a password in it.
-    usage = "write mqtts://HOST:PORT for TLS, or mqtt://HOST:PORT for plain TCP"
-    if not isinstance(url, str):
-        raise ConfigError(f"the URL must be a str; {usage}")
     for name, file in (("ca", ca), ("cert", cert), ("key", key), ("pin", None if isinstance(pin, bytes) else pin)):
         if not isinstance(file, str | PathLike | None):  # not echoed either, as it may be a key's own bytes
             raise ConfigError(f"{name} must be the path of a file")
-    try:
-        parts = urlsplit(url)
-        port = DEFAULT_PORT if parts.port is None else parts.port
-        (parts.hostname or "").encode("idna")
-    except ValueError:
-        raise ConfigError(f"the URL has no valid host or port; {usage}") from None
-    if parts.scheme not in ("mqtt", "mqtts") or not parts.hostname:
-        raise ConfigError(f"the URL is not a broker's; {usage}")
-    if "@" in parts.netloc or parts.path.strip("/") or parts.query or parts.fragment:
-        raise ConfigError(f"the URL has more than a host and a port; {usage}")
+    scheme, host, port = _parse_url(url)
     if any("-----BEGIN" in str(file) for file in (ca, cert, key, pin)):
         raise ConfigError("ca, cert, key and pin must be paths of files, not their contents")
     files = [None if file is None else Path(file) for file in (ca, cert, key)]
     if not isinstance(key_password, str | None):
         raise ConfigError("key_password must be a str")
-    if parts.scheme == "mqtts":
-        return _with_tls(Endpoint(parts.hostname, port), files, pin, key_password)
+    if scheme == "mqtts":
+        return _with_tls(Endpoint(host, port), files, pin, key_password)
     if any(files) or pin:
         raise ConfigError("certificates are given, but mqtt:// would not use them; write mqtts:// for TLS")
-    return Endpoint(parts.hostname, port)
+    return Endpoint(host, port)
+
+
+def _parse_url(url: str) -> tuple[str, str, int]:
+    try:
+        parts = urlsplit(url)
+        port = DEFAULT_PORT if parts.port is None else parts.port
+        (parts.hostname or "").encode("idna")
+    except ValueError:
+        raise ConfigError(f"the URL has no valid host or port; {_USAGE}") from None
+    if parts.scheme not in ("mqtt", "mqtts") or not parts.hostname:
+        raise ConfigError(f"the URL is not a broker's; {_USAGE}")
+    if "@" in parts.netloc or parts.path.strip("/") or parts.query or parts.fragment:
+        raise ConfigError(f"the URL has more than a host and a port; {_USAGE}")
+    return parts.scheme, parts.hostname, port
 
 
 def _with_tls(

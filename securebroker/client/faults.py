@@ -55,6 +55,10 @@ class Dismissal(Interruption):
     """The broker ended it on purpose, as it does to a group's member that has gone silent."""
 
 
+class Silence(Interruption):
+    """The broker did not answer in time."""
+
+
 Fault = Interruption | SecureBrokerError
 
 
@@ -74,11 +78,14 @@ def from_socket(error: Exception | None, endpoint: Endpoint, *, answered: bool) 
     if isinstance(error, ConnectionRefusedError):
         return Interruption("nothing listens there; is the broker running?")
     if isinstance(error, TimeoutError):
-        return Interruption("it did not answer in time")
+        return Silence("it did not answer in time")
     if error is None or isinstance(error, ConnectionError | ssl.SSLEOFError):
         other = "mqtt" if endpoint.context else "mqtts"
-        hint = "" if answered else f" without an answer; should the URL begin {other}://? Its log may say more"
-        return Interruption(f"it closed the connection{hint}")
+        hint = (
+            " without an answer, as a broker does that is full or cut off from its database; "
+            f"or should the URL begin {other}://? Its log may say more"
+        )
+        return Interruption(f"it closed the connection{'' if answered else hint}")
     code = getattr(error, "errno", None) or 0
     return Interruption(os.strerror(code) if code > 0 and not isinstance(error, ssl.SSLError) else str(error))
 

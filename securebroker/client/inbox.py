@@ -119,7 +119,7 @@ class Inbox:
         self._connection = None
 
     def on_publish(self, packet: Publish) -> None:
-        if packet.qos == 2 and packet.dup and (known := self._deliveries.get(packet.packet_id)):
+        if packet.dup and (known := self._deliveries.get(packet.packet_id)) and known.is_repeated_by(packet):
             if not known.holders:
                 self._answer(known)
             return
@@ -147,7 +147,8 @@ class Inbox:
             self._answer(delivery)
 
     def on_release(self, packet: PubRel) -> None:
-        self._deliveries.pop(packet.packet_id, None)
+        if (known := self._deliveries.get(packet.packet_id)) and known.packet.qos == 2:
+            del self._deliveries[packet.packet_id]
         if self._connection:
             self._connection.send(PubComp(packet.packet_id))
 

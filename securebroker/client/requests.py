@@ -149,7 +149,7 @@ class Requests:
             connection.send(PubRel(packet.packet_id))
             return
         if isinstance(packet, Publish):
-            packet.dup = again
+            packet.dup, connection.has_published = again, True
         data = encode(packet, V5)
         if len(data) > (limit := connection.limits.maximum_packet_size or len(data)):
             reason = f"the packet is {len(data)} bytes, and the broker takes at most {limit}"

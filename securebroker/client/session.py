@@ -1,8 +1,7 @@
 """A client's session: one connection after another, with backoff between them."""
 
 import asyncio
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
 from functools import partial
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from ..errors import ConnectionFailed, Rejected, SecureBrokerError, Timeout
+from ..errors import ConnectionFailed, Displaced, Rejected, SecureBrokerError, Timeout
 from ..logs import log, quoted
 from ..mqtt import packets as mqtt
 from ..mqtt.extensions import NOTICE_TOPIC, ORIGINS, WHERE
@@ -21,16 +20,16 @@ from .answers import UNREAD
 from .calls import Calls
 from .connection import Connection
 from .endpoint import Endpoint
-from .faults import Dismissal, Interruption
+from .faults import Dismissal, Fault, Interruption, Silence
 from .inbox import Inbox, identifier_of
 from .mailbox import Mailbox
 from .message import Message
 from .requests import Request, Requests, completing
+from .roster import Roster
+from .watchdog import watch
 
-FIRST_BACKOFF_S = 0.1
-MAX_BACKOFF_S = 10.0
 STEADY_S = 1.0  # a connection that is lost sooner does not reset the backoff
-RECONNECT_TIMEOUT_S = 30.0  # for one attempt; there is no limit on attempts
+LATE_CONNECT_S = 60.0  # for so long, a takeover is put down to a CONNECT that the client gave up on, and not obeyed
 
 
 class Wish(NamedTuple):
@@ -43,7 +42,7 @@ class Wish(NamedTuple):
 class Session:
     """Also the Handler of its connections."""
 
-    def __init__(self, endpoint: Endpoint, connect: mqtt.Connect) -> None:
+    def __init__(self, endpoints: Sequence[Endpoint], connect: mqtt.Connect) -> None:
         self.connection: Connection | None = None
         self.present = False
         self.client_id = connect.client_id
@@ -52,7 +51,7 @@ class Session:
         self.calls = Calls()
         self.partitions: dict[str, frozenset[int]] = {}
         """By group, from `$share/` on."""
-        self._endpoint = endpoint
+        self._roster = Roster(endpoints, self._dial)
         self._connect = connect
         self._requests = Requests()
         self._durable = connect.properties.session_expiry is not None
@@ -61,6 +60,8 @@ class Session:
         self._latest: Connection | None = None
         self._certain = True
         """No CONNACK has gone astray, which might have said that the session was lost."""
+        self._given_up_at: dict[Endpoint, float] = {}
+        """When each broker was last left with a CONNECT that it may yet act on."""
         self._subscribed: dict[str, Wish] = {}
         self._durable_groups: set[str] = set()
         self._identifiers_work = True
@@ -68,13 +69,10 @@ class Session:
         self._failure: SecureBrokerError | None = None
 
     async def open(self, timeout: float | None) -> None:
-        """Tries once: a first connection that fails is most likely a mistake, and should say so at once."""
         try:
-            connection = await self._dial(timeout)
-        except BaseException as error:
+            connection = await self._roster.connect(timeout)
+        except BaseException:
             self._inbox.end(None)
-            if isinstance(error, Interruption):
-                raise ConnectionFailed(f"cannot connect to {self._endpoint}: {error}") from None
             raise
         if self._failure:
             raise copy(self._failure)
@@ -145,7 +143,7 @@ class Session:
             self._inbox.expect(-1)
         if WHERE in dict(wish.user) and request.answer and WHERE not in dict(request.answer.properties.user):
             await self.unsubscribe(topic_filter, timeout)
-            raise Rejected(f"{self._endpoint} has no content filters", Reason.IMPLEMENTATION_SPECIFIC_ERROR)
+            raise Rejected(f"{self._roster.current} has no content filters", Reason.IMPLEMENTATION_SPECIFIC_ERROR)
         return mailboxes[0]
 
     async def unsubscribe(self, topic_filter: str, timeout: float | None) -> None:
@@ -183,7 +181,8 @@ class Session:
 
     def unanswered(self, packet: mqtt.Publish | mqtt.Subscribe | mqtt.Unsubscribe, timeout: float | None) -> Timeout:
         fate = "it may still take effect" if packet.packet_id else "it was not sent"
-        return Timeout(f"{self._endpoint} did not answer a {mqtt.name_of(type(packet))} within {timeout:g} s; {fate}")
+        kind = mqtt.name_of(type(packet))
+        return Timeout(f"{self._roster.current} did not answer a {kind} within {timeout:g} s; {fate}")
 
     async def _ask(self, request: Request, answer: asyncio.Future[None], timeout: float | None) -> None:
         with self.submitting([request]):
@@ -205,51 +204,54 @@ class Session:
         if error and not self._failure:
             self._end_subscription(topic_filter, error)
 
-    async def _dial(self, timeout: float | None) -> Connection:
-        connection = self._latest = Connection(self._endpoint, self._connect, self)
+    async def _dial(self, endpoint: Endpoint, timeout: float | None) -> Connection:
+        if self._failure:
+            raise copy(self._failure)
+        connection = self._latest = Connection(endpoint, self._connect, self)
         try:
             await connection.open(timeout)
-        except Interruption:
+        except Interruption as interruption:
             self._certain &= not connection.was_made
+            if connection.was_made and isinstance(interruption, Silence) and self._roster.has_several:
+                self._given_up_at[endpoint] = self._loop.time()
             raise
         return connection
 
     async def _keep_connected(self, connection: Connection) -> None:
-        loop, backoff_s = asyncio.get_running_loop(), FIRST_BACKOFF_S
         try:
             while True:
-                began = loop.time()
-                fault = await connection.wait_lost()
+                began = self._loop.time()
+                fault = await self._wait_lost(connection)
                 if not isinstance(fault, Interruption):
                     raise fault
-                log.warning("lost the connection to %s: %s; reconnecting", self._endpoint, fault)
+                log.warning("lost the connection to %s: %s; reconnecting", connection.endpoint, fault)
                 if isinstance(fault, Dismissal) and any(box.group for box in self._inbox.mailboxes.values()):
                     await self._await_sign_of_life()
-                if loop.time() - began > STEADY_S:
-                    backoff_s = FIRST_BACKOFF_S
-                connection, backoff_s = await self._reconnect(backoff_s)
+                connection = await self._roster.reconnect(was_steady=self._loop.time() - began > STEADY_S)
         except SecureBrokerError as error:
             self._fail(error)
         except Exception as bug:
             self._fail(ConnectionFailed(f"the client has stopped on an internal error: {bug!r}"))
             raise
 
+    async def _wait_lost(self, connection: Connection) -> Fault:
+        if not (self._roster.has_several and self._connect.keep_alive):
+            fault = await connection.wait_lost()
+        else:
+            async with asyncio.TaskGroup() as tasks:
+                watchdog = tasks.create_task(watch(connection, self._connect))
+                fault = await connection.wait_lost()
+                watchdog.cancel()
+        while isinstance(fault, Displaced) and self._given_up_at:
+            endpoint, when = self._given_up_at.popitem()
+            if self._loop.time() - when < LATE_CONNECT_S:
+                return Interruption(f"the session was taken over, probably by this client's late CONNECT to {endpoint}")
+        return fault
+
     async def _await_sign_of_life(self) -> None:
         """A program that is stuck would only be given more messages to sit on."""
         if not (self._inbox.is_awaited or self._requests.are_waiting):
             await self._inbox.demand.wait()
-
-    async def _reconnect(self, backoff_s: float) -> tuple[Connection, float]:
-        while True:
-            await asyncio.sleep(random.uniform(backoff_s / 2, backoff_s))  # so that a fleet does not return at once
-            backoff_s = min(2 * backoff_s, MAX_BACKOFF_S)
-            try:
-                connection = await self._dial(RECONNECT_TIMEOUT_S)
-            except Interruption as interruption:
-                log.debug("cannot connect to %s: %s", self._endpoint, interruption)
-            else:
-                log.info("connected to %s again", self._endpoint)
-                return connection, backoff_s
 
     def _fail(self, error: SecureBrokerError) -> None:
         self._failure = error

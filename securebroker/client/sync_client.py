@@ -10,7 +10,7 @@ from ..errors import ConnectionFailed
 from ..loops import new_event_loop
 from .arguments import Topic, check_timeout, to_pairs
 from .async_client import AsyncClient, Patience, ReceiptFrom, Retained, not_connected
-from .endpoint import File
+from .endpoint import File, Urls
 from .exchanges import PublishResult
 from .message import Message, Will
 from .subscription import BaseSubscription, Source
@@ -118,7 +118,7 @@ class Client:
 
     def __init__(
         self,
-        url: str,
+        url: Urls,
         *,
         ca: File | None = None,
         cert: File | None = None,

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from ..client import AsyncClient
+from ..client.endpoint import Urls
 from ..config.text import tidy
 from ..errors import ConfigError
 from ..loops import new_event_loop
@@ -24,7 +25,9 @@ def graph(*lines: Line | Part) -> str:
     return mermaid(wire(Recipe(*lines)))
 
 
-async def run_async(*lines: Line | Part, url: str | None = None, session: str | None = None, **options: Any) -> Summary:
+async def run_async(
+    *lines: Line | Part, url: Urls | None = None, session: str | None = None, **options: Any
+) -> Summary:
     """Runs them until their sources end. `url` and `options` are those of a Client, if one is needed.
 
     Raises ConfigError before anything starts, and SecureBrokerError if a task fails. Bad events are only counted.
@@ -36,7 +39,7 @@ async def run_async(*lines: Line | Part, url: str | None = None, session: str | 
     return await Runner(wire(Recipe(*lines)), partial(AsyncClient, url, **options) if url else lack_url, session).run()
 
 
-def run(*lines: Line | Part, url: str | None = None, session: str | None = None, **options: Any) -> Summary:
+def run(*lines: Line | Part, url: Urls | None = None, session: str | None = None, **options: Any) -> Summary:
     """The same as `run_async`, outside an event loop."""
     with asyncio.Runner(loop_factory=new_event_loop) as loop:
         return loop.run(run_async(*lines, url=url, session=session, **options))

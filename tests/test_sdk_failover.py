@@ -1,0 +1,214 @@
+"""A client with several URLs, and the repeats that a cluster's new lead may send."""
+
+import asyncio
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from support.programs import free_port
+from support.queues import rules
+from support.raw import Raw
+from support.waiting import PATIENCE_S, wait_until
+
+from securebroker import AsyncClient, Broker, Client, ConfigError, ConnectionFailed, Displaced, Rejected, recipes
+from securebroker.client import roster, watchdog
+from securebroker.mqtt import packets as mqtt
+from securebroker.mqtt.reasons import Reason
+
+REFUSAL = mqtt.ConnAck(code=Reason.NOT_AUTHORIZED)
+
+
+@pytest.fixture
+def hurried(monkeypatch):
+    monkeypatch.setattr(roster, "QUICK_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(watchdog, "TICK_S", 0.2)
+
+
+@pytest.fixture
+def played(cleanup):
+    """Makes a broker that the test plays by hand. Left alone, it is frozen."""
+
+    def played():
+        server = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
+        server.settimeout(PATIENCE_S)
+
+        def accept(*answers):
+            link = Raw(cleanup.enter_context(server.accept()[0]), version=0)
+            link.expect(mqtt.Connect)
+            link.version = mqtt.V5
+            link.send(*answers)
+            return link
+
+        return SimpleNamespace(url=f"mqtt://127.0.0.1:{server.getsockname()[1]}", accept=accept)
+
+    return played
+
+
+@pytest.fixture
+def dialling(cleanup):
+    """Starts to connect a client, and returns the future of that."""
+    pool = cleanup.enter_context(ThreadPoolExecutor())
+
+    def dialling(*servers, **options):
+        me = Client([server.url for server in servers], **options)
+        cleanup.callback(me.close)
+        return pool.submit(lambda: me.connect() or me)
+
+    dialling.pool = pool
+    return dialling
+
+
+def absent():
+    return f"mqtt://127.0.0.1:{free_port()}"
+
+
+@pytest.mark.parametrize("form", [list, tuple, ", ".join])
+def test_first_connection_passes_over_absent_and_frozen_brokers(broker, played, hurried, form):
+    with Client(form([absent(), played().url, broker.url])) as me:
+        me.publish("t")
+
+
+def test_first_connection_names_each_cause(played, dialling, hurried):
+    gone, frozen, unleased = SimpleNamespace(url=absent()), played(), played()
+    connecting = dialling(gone, unleased, frozen)
+    unleased.accept().sock.close()
+    causes = (
+        f"{gone.url}: nothing listens.*{unleased.url}: .*cut off from its database.*{frozen.url}: it did not answer"
+    )
+    with pytest.raises(ConnectionFailed, match=f"all 3 brokers failed: .*{causes}"):
+        connecting.result(PATIENCE_S)
+
+
+def test_first_connection_gives_a_silent_broker_a_second_chance(played, dialling, hurried):
+    connecting = dialling(slow := played(), SimpleNamespace(url=absent()))
+    slow.accept()
+    slow.accept(mqtt.ConnAck(), mqtt.Disconnect())
+    assert connecting.result(PATIENCE_S)
+
+
+@pytest.mark.parametrize(
+    ("urls", "advice"),
+    [([], "one or more"), ([7], "a str"), ("mqtt://a,", "not a broker's"), ("mqtts://a,mqtt://b", "use one kind")],
+)
+def test_mistake_in_the_urls_is_explained(urls, advice):
+    with pytest.raises(ConfigError, match=advice):
+        Client(urls)
+
+
+def test_client_moves_on_and_comes_round_again():
+    with Broker() as first, Broker() as second, Client([first.url, second.url]) as me:
+        messages = me.subscribe("t")
+        for stopping, serving in (first, second), (second, first):
+            stopping.stop()
+            with Client(serving.url) as other:
+                other.wait_for_subscribers("t")
+                other.publish("t", serving.url)
+            assert messages.get(PATIENCE_S).text == serving.url
+            stopping.start()
+
+
+def test_refusal_ends_a_client_only_when_all_refuse(played, dialling, caplog):
+    connecting = dialling(good := played(), bad := played())
+    good.accept(mqtt.ConnAck()).sock.close()
+    me = connecting.result(PATIENCE_S)
+    for answer in mqtt.ConnAck(code=Reason.SERVER_BUSY), mqtt.ConnAck():
+        bad.accept(REFUSAL)
+        link = good.accept(answer)
+    wait_until(lambda: "going on with" in caplog.text and me.connected)
+    assert caplog.text.count(f"going on with the other brokers: cannot connect to {bad.url}") == 1
+    link.sock.close()
+    bad.accept(REFUSAL)
+    good.accept(REFUSAL)
+    with pytest.raises(Rejected, match="all 2 brokers failed"):
+        me.publish("t")
+
+
+def test_frozen_broker_is_left_within_about_ten_seconds(launch, broker):
+    frozen = launch("TCPListener", "-p", 0, "--data", "other")
+    with Client([frozen.url, broker.url]) as me:
+        me.publish("t")
+        frozen.process.send_signal(signal.SIGSTOP)
+        began = time.monotonic()
+        me.publish("t")
+        assert 7 < time.monotonic() - began < 13
+
+
+def test_publisher_that_is_held_back_stays(start, leave, hurried, caplog):
+    leave(broker := start(rules("t", overflow="block", max_queued=1), max_held_bytes=1))
+    with Client([broker.url, absent()]) as me:
+        results = me.publish_many([("t", n) for n in range(5)], timeout=25 * watchdog.TICK_S)
+    assert not all(results) and "lost the connection" not in caplog.text
+
+
+def test_program_that_blocks_its_loop_does_not_blame_the_broker(broker, hurried, caplog):
+    async def main():
+        async with AsyncClient([broker.url, absent()]) as me:
+            await asyncio.sleep(2.5 * watchdog.TICK_S)
+            time.sleep(12 * watchdog.TICK_S)  # noqa: ASYNC251
+            await me.publish("t")
+
+    asyncio.run(main())
+    assert "lost the connection" not in caplog.text
+
+
+def test_client_is_not_displaced_by_its_own_late_connect(played, dialling, hurried):
+    connecting = dialling(thawing := played(), other := played(), session="s")
+    takeover = mqtt.Disconnect(Reason.SESSION_TAKEN_OVER)
+    thawing.accept()
+    other.accept(mqtt.ConnAck(), takeover)
+    thawing.accept(mqtt.ConnAck(True), takeover)
+    with pytest.raises(Displaced):
+        connecting.result(PATIENCE_S).publish("t")
+
+
+def test_commands_and_recipes_take_several_urls(broker, client, cli):
+    messages, urls = client(broker).subscribe("t"), f"{absent()},{broker.url}"
+    assert cli("pub", "t", "hello", env={"SECUREBROKER_URL": urls}).returncode == 0
+    assert messages.get(PATIENCE_S).text == "hello"
+    checked = cli("doctor", "--url", urls)
+    assert checked.returncode == 1 and "nothing listens" in checked.stdout and f"{broker.url} answers" in checked.stdout
+    Path("lines.txt").write_text("again\n")
+    recipes.run(recipes.parse("read lines.txt | publish t"), url=urls.split(","))
+    assert messages.get(PATIENCE_S).text == "again"
+
+
+@pytest.fixture
+def subscribed(played, dialling):
+    connecting = dialling(server := played(), session="s")
+    link = server.accept(mqtt.ConnAck())
+    subscribing = dialling.pool.submit(connecting.result(PATIENCE_S).subscribe, "t")
+    link.send(mqtt.SubAck(link.expect(mqtt.Subscribe).packet_id, [2]))
+    yield subscribing.result(PATIENCE_S), link
+    link.sock.close()
+
+
+def delivery(text, qos, packet_id, dup=False):
+    return mqtt.Publish("t", text.encode(), qos, packet_id=packet_id, dup=dup)
+
+
+def test_repeat_at_qos_1_is_read_again_only_if_it_had_been_acknowledged(subscribed):
+    messages, link = subscribed
+    link.send(delivery("a", 1, 7), delivery("a", 1, 7, dup=True), delivery("b", 1, 8))
+    first, second = messages.get(PATIENCE_S), messages.get(PATIENCE_S)
+    assert (first.text, second.text) == ("a", "b")
+    first.ack()
+    assert link.read() == mqtt.PubAck(7)
+    link.send(delivery("a", 1, 7, dup=True), delivery("c", 1, 8, dup=True))
+    for text, packet_id in ("a", 7), ("c", 8):
+        (message := messages.get(PATIENCE_S)).ack()
+        assert (message.text, link.read()) == (text, mqtt.PubAck(packet_id))
+
+
+def test_repeats_at_qos_2_are_answered_and_not_read(subscribed):
+    messages, link = subscribed
+    link.send(delivery("a", 2, 7))
+    messages.get(PATIENCE_S).ack()
+    link.send(delivery("a", 2, 7, dup=True))
+    assert [link.read(), link.read()] == [mqtt.PubRec(7)] * 2
+    link.send(mqtt.PubRel(7), mqtt.PubRel(7), delivery("b", 2, 7))
+    assert [link.read(), link.read()] == [mqtt.PubComp(7)] * 2
+    assert messages.get(PATIENCE_S).text == "b"
