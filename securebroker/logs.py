@@ -24,12 +24,21 @@ def quoted(text: str, limit: int = 200) -> str:
     return f"'{printable(text, limit)}'"
 
 
+def text_formatter(worker: int | None = None) -> logging.Formatter:
+    who = "" if worker is None else f"worker {worker}: "
+    return logging.Formatter(f"%(asctime)s %(levelname)s {who}%(message)s", "%Y-%m-%d %H:%M:%S")
+
+
 class JsonFormatter(logging.Formatter):
     """An object a line."""
 
+    def __init__(self, worker: int | None = None) -> None:
+        super().__init__()
+        self._who = {} if worker is None else {"worker": worker}
+
     def format(self, record: logging.LogRecord) -> str:
         when = datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
-        line = {"time": when, "level": record.levelname.lower(), "message": record.getMessage()}
+        line = {"time": when, "level": record.levelname.lower(), **self._who, "message": record.getMessage()}
         return json.dumps(line | ({"exception": self.formatException(record.exc_info)} if record.exc_info else {}))
 
 

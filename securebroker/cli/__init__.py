@@ -11,7 +11,7 @@ import typer
 
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
-from ..logs import printable
+from ..logs import printable, text_formatter
 from . import admin, broker, certs, clients, console, constraints, letters, messages, queues, recipes, topics, trust
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -58,7 +58,8 @@ def root(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    (handler := logging.StreamHandler()).setFormatter(text_formatter())
+    logging.basicConfig(handlers=[handler])
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # the terminal may lack a character of a message
     # A busy broker, or a large file being loaded, makes many objects and few cycles. By default the collector

@@ -11,7 +11,7 @@ from ..config.line import LISTENER_CLASSES, MISPLACED_URL, is_dotted_name, liste
 from ..config.scaffold import write_templates
 from ..config.switches import SWITCHES
 from ..errors import ConfigError
-from ..logs import JsonFormatter, log
+from ..logs import log
 from .options import Strict
 from .output import say, warn_of
 
@@ -42,17 +42,18 @@ def _load(words: list[str]) -> "Service":
 
 
 def serve(words: list[str]) -> None:
-    from ..server.process import serve_until_signalled
+    from ..server.process import hold_off_hang_ups, serve_until_signalled, set_up_log
 
-    def load() -> "Service":
-        service = _load(words)
-        log.setLevel(service.settings.log_level.upper())
-        for handler in logging.root.handlers if service.settings.log_format == "json" else ():
-            handler.setFormatter(JsonFormatter())
-        return service
-
+    hold_off_hang_ups()
     log.setLevel(logging.INFO)
-    serve_until_signalled(load)
+    service = _load(words)
+    set_up_log(service.settings)
+    if service.settings.workers == 1:
+        serve_until_signalled(service)
+    else:
+        from ..server.workers import supervise
+
+        supervise(service)
 
 
 @app.command("init")
@@ -86,6 +87,14 @@ def file(context: typer.Context) -> None:
 def listen(context: typer.Context) -> None:
     """Run a broker on a listener class of your own."""
     serve(context.args)
+
+
+@app.command("worker", hidden=True)
+def worker(lifeline: int) -> None:
+    """Run one process of --workers, for the supervisor at the other end of this descriptor."""
+    from ..server.worker import work
+
+    raise typer.Exit(work(lifeline))
 
 
 def _listen(context: typer.Context) -> None:

@@ -124,12 +124,23 @@ def _parse(words: list[str], base: Path, data: Path | Database | None) -> Settin
     settings = Settings(listeners, **values["broker"], limits=Limits(**values["limits"]), base=base)
     if isinstance(data := data or settings.data, Path):
         data = base / data
-        if settings.peer or settings.workers > 1:
-            raise ConfigError(
-                f"{'--peer' if settings.peer else '--workers'} is for brokers that share PostgreSQL, and a folder "
-                "serves only one; add --data postgresql://HOST/DATABASE"
-            )
-    return replace(settings, constraints=base / settings.constraints, data=data)
+    settings = replace(settings, constraints=base / settings.constraints, data=data)
+    _check_cluster(settings)
+    return settings
+
+
+def _check_cluster(settings: Settings) -> None:
+    if isinstance(settings.data, Path) and (settings.peer or settings.workers > 1):
+        raise ConfigError(
+            f"{'--peer' if settings.peer else '--workers'} is for brokers that share PostgreSQL, and a folder "
+            "serves only one; add --data postgresql://HOST/DATABASE"
+        )
+    firsts = {"--metrics": settings.metrics, "--peer": settings.peer}
+    ports = {name: range(at[1], at[1] + settings.workers) for name, at in firsts.items() if at and at[1]}
+    for name, own in ports.items() if settings.workers > 1 else ():
+        others = [each.port for each in settings.listeners] + [each[0] for each in ports.values() if each is not own]
+        if own[-1] > 65535 or any(port in own for port in others):
+            raise ConfigError(f"{name}: the workers need a port each, {own[0]} to {own[-1]}; choose a free range")
 
 
 def _tls_files(given: dict[str, Any], base: Path) -> TlsFiles:

@@ -1,6 +1,7 @@
 """The switches of the configuration line, and how each value is read."""
 
 import re
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -38,6 +39,8 @@ def _peer(text: str) -> tuple[str, int]:
 def _workers(text: str) -> int:
     if not 1 <= (count := parse_count(text)) <= MAX_WORKERS:
         raise ValueError(f"write 1 to {MAX_WORKERS}, and no more than the machine has cores")
+    if count > 1 and sys.platform == "win32":
+        raise ValueError("processes cannot share a port on Windows; run several brokers, each on its own")
     return count
 
 

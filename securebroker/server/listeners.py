@@ -7,6 +7,7 @@ import ipaddress
 import os
 import socket
 import sys
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -82,6 +83,8 @@ class Entrance:
         self.gate = Gate(self.settings)
         self.is_loopback = False
         """Known once it is open."""
+        self.shared: socket.socket | None = None
+        """In a worker, the socket that its supervisor has bound."""
         self._server: asyncio.Server | None = None
 
     def __str__(self) -> str:
@@ -97,7 +100,7 @@ class Entrance:
         return type(self._listener) is TCPListener and self.is_loopback and not self.settings.passwords
 
     async def open(self, doorway: Doorway) -> None:
-        sock, plain = self._bind(), not self.settings.tls
+        sock, plain = self.shared.dup() if self.shared else self.bind(), not self.settings.tls
         where = sock.getsockname()
         if isinstance(where, tuple):
             self.port, self.is_loopback = where[1], ipaddress.ip_address(where[0]).is_loopback
@@ -108,7 +111,11 @@ class Entrance:
             self.address, self.is_loopback = printable(os.fsdecode(where)), True
         self.gate.on_change = doorway.review_all
         loop, accept = asyncio.get_running_loop(), partial(Channel, doorway, self.gate, self._listener.identify)
-        serve = loop.create_server if isinstance(where, tuple) else loop.create_unix_server
+        serve: Callable[..., Awaitable[asyncio.Server]] = loop.create_server
+        if not isinstance(where, tuple):
+            serve = loop.create_unix_server
+            if sys.version_info >= (3, 13):  # where closing removes the file, which other workers may still need
+                serve = partial(serve, cleanup_socket=not self.shared)
         self._server = await serve(accept, sock=sock, backlog=ACCEPT_BACKLOG)
         log.info("%s", self)
         if plain and self.settings.host is None and not self.settings.own_class:
@@ -126,7 +133,7 @@ class Entrance:
             self._server.close()
         self.gate.expiries.flush()
 
-    def _bind(self) -> socket.socket:
+    def bind(self) -> socket.socket:
         listener = self._listener
         listener.host, listener.port = self.settings.host or ("" if self.settings.tls else LOOPBACK), self.port
         listener.options = dict(self.settings.own_switches)

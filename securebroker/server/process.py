@@ -2,36 +2,59 @@
 
 import asyncio
 import gc
+import logging
 import signal
+import socket
 import sys
 from collections.abc import Callable
 
+from ..config.settings import Settings
 from ..constraints import time_limit_on_checks
-from ..logs import log
+from ..logs import JsonFormatter, log, text_formatter
 from ..loops import new_event_loop, on_stop_signals
 from .service import Service
 
 SPARE_FILES = 64  # descriptors for the store, the listeners and the interpreter
 
 
-def serve_until_signalled(load: Callable[[], Service]) -> None:
+def hold_off_hang_ups() -> None:
+    """Until there is something to reload. By default SIGHUP would kill."""
     if sys.platform != "win32":
-        signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload; by default it would kill
-    service = load()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+
+
+def set_up_log(settings: Settings) -> None:
+    log.setLevel(settings.log_level.upper())
+    make_formatter = JsonFormatter if settings.log_format == "json" else text_formatter
+    for handler in logging.root.handlers:
+        handler.setFormatter(make_formatter(settings.worker))
+
+
+def serve_until_signalled(
+    service: Service, on_ready: Callable[[], object] = lambda: None, lifeline: socket.socket | None = None
+) -> None:
+    """The end of `lifeline` stops it as a signal does."""
     service.max_connections = _allow_open_files(service.max_connections)
     # Connections and sessions are cycles, and old by the time they end. By default a hundred young collections would
     # pass before those were freed. A full one still waits until the old objects have grown by a quarter.
     gc.set_threshold(gc.get_threshold()[0], 1, 1)
     with time_limit_on_checks(), asyncio.Runner(loop_factory=new_event_loop) as runner:
-        runner.run(_serve(service))
+        runner.run(_serve(service, on_ready, lifeline))
 
 
-async def _serve(service: Service) -> None:
+async def _serve(service: Service, on_ready: Callable[[], object], lifeline: socket.socket | None) -> None:
     loop, stop, hang_up = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
     on_stop_signals(stop.set)
     if sys.platform != "win32":
         loop.add_signal_handler(signal.SIGHUP, hang_up.set)
-    await service.run(stop, hang_up)
+    if lifeline:
+        loop.add_reader(lifeline, _on_lifeline_end, lifeline, stop)
+    await service.run(stop, hang_up, on_ready)
+
+
+def _on_lifeline_end(lifeline: socket.socket, stop: asyncio.Event) -> None:
+    asyncio.get_running_loop().remove_reader(lifeline)
+    stop.set()
 
 
 def _allow_open_files(max_connections: int | None) -> int | None:
