@@ -8,6 +8,7 @@ import typer
 
 from ..config.database import may_hold_a_password
 from ..errors import ConfigError
+from .cluster import show_brokers, warn_of_brokers
 from .options import AsJson, Connection, with_groups
 from .output import age, remark, say, say_json, say_table, warn_of
 
@@ -62,6 +63,8 @@ def status(as_json: AsJson = False, *, connection: Connection) -> None:
                 ("store", f"{now['store_bytes'] / 2**20:.1f} MiB"),
             ]
         )
+        show_brokers(now.get("brokers", []))
+    warn_of_brokers(now.get("brokers", []))
     raise typer.Exit(bool(now["problem"]))
 
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ..errors import ConfigError
+from .cluster import check_cluster
 from .options import AsJson, Connection, check_printable, seconds, with_groups
 from .output import age, remark, say, say_json, say_table
 
@@ -43,9 +44,10 @@ def clients(
     if action is not Action.LIST and not is_selective:
         raise ConfigError(f"say which to {action}: a client id, --identity or --away")
     with connection.administrator() as admin:
+        is_cluster = check_cluster(admin)
         if action is Action.LIST:
             rows = [row for row in admin.rows("clients/list", "clients", **selection) if not row.pop("is_asker")]
-            count = _list(sorted(rows, key=lambda row: -row["backlog"]), as_json)
+            count = _list(sorted(rows, key=lambda row: -row["backlog"]), as_json, is_cluster)
         else:
             count = _report(admin.ask(f"clients/{action}", **selection), as_json)
     if not count:
@@ -53,11 +55,21 @@ def clients(
     raise typer.Exit(not count and client_id is not None)
 
 
-def _list(rows: list[dict[str, Any]], as_json: bool) -> int:
+def _list(rows: list[dict[str, Any]], as_json: bool, is_cluster: bool) -> int:
     for row in rows if as_json else ():
         say_json(row)
     if rows and not as_json:
-        header = "CLIENT", "IDENTITY", "STATE", "FOR", "SUBSCRIPTIONS", "BACKLOG", "PROTOCOL", "FROM"
+        header = (
+            "CLIENT",
+            "IDENTITY",
+            "STATE",
+            "FOR",
+            "SUBSCRIPTIONS",
+            "BACKLOG",
+            "PROTOCOL",
+            "FROM",
+            "BROKER" * is_cluster,
+        )
         say_table([header, *map(_cells, rows)], right=(3, 4, 5))
     return len(rows)
 
@@ -65,7 +77,8 @@ def _list(rows: list[dict[str, Any]], as_json: bool) -> int:
 def _cells(row: dict[str, Any]) -> tuple[object, ...]:
     state = "online" if row["online"] else "absent"
     figures = age(row["since_s"]), row["subscriptions"], row["backlog"]
-    return row["client_id"], row["identity"], state, *figures, row["protocol"] or "", row["peer"] or ""
+    way = (row.get(key) or "" for key in ("protocol", "peer", "broker"))
+    return row["client_id"], row["identity"], state, *figures, *way
 
 
 def _report(outcome: dict[str, Any], as_json: bool) -> int:

@@ -9,6 +9,7 @@ import typer
 
 from ..errors import ConfigError
 from ..logs import quoted
+from .cluster import check_cluster
 from .options import AsJson, Connection, check_printable, with_groups
 from .output import age, remark, say, say_json, say_table
 
@@ -49,6 +50,7 @@ def queues(
     if action is Action.PURGE and group is None and session is None:
         raise ConfigError("say whose backlog to purge, with --group or --session")
     with connection.administrator() as admin:
+        check_cluster(admin)
         if action is Action.PURGE:
             count = admin.ask("queues/purge", **selection)["purged"]
             say_json({"purged": count}) if as_json else say(f"purged {count}")

@@ -38,7 +38,35 @@ function summary(answer, status) {
       {},
       tiles.map(([name, value, note]) => h("div", {}, h("dt", {}, name), h("dd", {}, value), h("dd.muted", {}, note))),
     ),
+    status.brokers?.length > 0 && brokers(status.brokers),
   ];
+}
+
+function brokers(all) {
+  const digest = (broker, kind) => [
+    broker[kind] ? code(theirs(broker[kind])) : h("span.muted", {}, "none"),
+    broker.differs.includes(kind) && [" ", tag("differs", "bad")],
+  ];
+  const row = (broker) => [
+    [theirs(broker.name), broker.is_lead && [" ", tag("lead")]],
+    broker.problem ? [tag("problem", "bad"), " ", theirs(broker.problem)] : tag("ok", "good"),
+    theirs(broker.version),
+    digest(broker, "constraints"),
+    digest(broker, "access"),
+    age(broker.uptime_s),
+    number(broker.connections),
+  ];
+  return card(
+    "Brokers",
+    table(["Broker", "State", "Version", "Constraints", "Access rules", "Up for#", "Connections#"], all.map(row)),
+    all.some((broker) => broker.differs.length) &&
+      h(
+        "p.warning.foot",
+        {},
+        "The lead's rules are in force for all. A broker whose rules differ would change them by taking the lead, " +
+          "so give every broker the same files.",
+      ),
+  );
 }
 
 /** The least of 1, 2, 5, 10, 20 and so on that is not below `value`. */
@@ -93,12 +121,14 @@ function lists({ backlogs, groups, clients }, status) {
     age(queue.oldest_s),
     number(dropped(queue)),
   ];
+  const inCluster = (cell) => (clients.some((client) => client.broker) ? [cell] : []);
   const clientRow = (client) => [
     [theirs(client.client_id), client.is_asker && [" ", tag("this console")]],
     theirs(client.identity),
     presence(client.online),
     client.protocol,
     client.peer,
+    ...inCluster(client.broker && theirs(client.broker)),
     age(client.since_s),
     number(client.subscriptions),
   ];
@@ -118,7 +148,10 @@ function lists({ backlogs, groups, clients }, status) {
     ),
     card(
       "Clients",
-      table(["Client", "Identity", "State", "Protocol", "From", "For#", "Subscriptions#"], clients.map(clientRow)),
+      table(
+        ["Client", "Identity", "State", "Protocol", "From", ...inCluster("Broker"), "For#", "Subscriptions#"],
+        clients.map(clientRow),
+      ),
       rest(clients.length, status?.sessions, "securebroker clients"),
     ),
   ];

@@ -1,0 +1,48 @@
+"""How commands show the brokers of a cluster."""
+
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from ..errors import SecureBrokerError
+from ..logs import quoted
+from .output import age, say, say_table, warn_of
+
+if TYPE_CHECKING:
+    from ..client.admin import Administrator
+
+Row = dict[str, Any]
+
+_RULES = {"constraints": "constraints", "access": "access rules"}
+
+
+def show_brokers(brokers: list[Row]) -> None:
+    if brokers:
+        header = "BROKER", "ROLE", "VERSION", "UP FOR", "CONNECTIONS", "CONSTRAINTS", "ACCESS", "STATE"
+        say("")
+        say_table([header, *map(_cells, brokers)], right=(3, 4))
+
+
+def _cells(broker: Row) -> tuple[object, ...]:
+    role = "lead" if broker["is_lead"] else "relay"
+    digests = ((broker[kind] or "none") + " (differs)" * (kind in broker["differs"]) for kind in _RULES)
+    figures = broker["version"], age(broker["uptime_s"]), broker["connections"]
+    return broker["name"], role, *figures, *digests, broker["problem"] or "ok"
+
+
+def warn_of_brokers(brokers: list[Row]) -> None:
+    for broker in brokers:
+        name = quoted(broker["name"])
+        if broker["problem"]:
+            warn_of([f"the broker {name} has a problem: {broker['problem']}"])
+        if differing := " and ".join(_RULES.get(kind, kind) for kind in broker["differs"]):
+            risk = "they come into force if it takes the lead, so give every broker the same files"
+            warn_of([f"the {differing} of the broker {name} differ from the lead's; {risk}"])
+
+
+def check_cluster(admin: "Administrator") -> bool:
+    """Warns of what is amiss with any broker, and returns whether they are a cluster at all."""
+    brokers = []
+    with suppress(SecureBrokerError):  # the command has its own answer to show
+        brokers = admin.ask("status").get("brokers", [])
+    warn_of_brokers(brokers)
+    return bool(brokers)
