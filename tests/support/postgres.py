@@ -91,12 +91,12 @@ class Postgres:
         return self.url(name)
 
     def start(self):
-        self._run("pg_ctl", "start", "--wait", "-D", self._data, "--log", self.folder / "log")
+        self.run("pg_ctl", "start", "--wait", "-D", self._data, "--log", self.folder / "log")
 
     def stop(self, mode="fast"):
         """`immediate` is a crash."""
         if (self._data / "postmaster.pid").exists():
-            self._run("pg_ctl", "stop", "--wait", "-D", self._data, "--mode", mode)
+            self.run("pg_ctl", "stop", "--wait", "-D", self._data, "--mode", mode)
 
     def restart(self, mode="fast"):
         self.stop(mode)
@@ -127,19 +127,20 @@ class Postgres:
         return standby
 
     def promote(self):
-        self._run("pg_ctl", "promote", "--wait", "-D", self._data)
+        self.run("pg_ctl", "promote", "--wait", "-D", self._data)
 
     def _initdb(self):
         (password := self.folder / "password").write_text(PASSWORD)
         password.chmod(0o644)
         options = "--auth=scram-sha-256", "--encoding=UTF8", "--locale=C", "--no-sync"
-        self._run("initdb", "-D", self._data, "--username", USER, "--pwfile", password, *options)
+        self.run("initdb", "-D", self._data, "--username", USER, "--pwfile", password, *options)
 
     def _copy_primary(self):
         options = "--write-recovery-conf", "--checkpoint=fast", "--no-sync"
-        self._run("pg_basebackup", "-D", self._data, "--dbname", self._primary.url(), *options)
+        self.run("pg_basebackup", "-D", self._data, "--dbname", self._primary.url(), *options)
 
-    def _run(self, program, *arguments):
+    def run(self, program, *arguments):
+        """One of PostgreSQL's programs, in `folder`."""
         done = subprocess.run(
             [self._binaries / program, *arguments],
             cwd=self.folder,

@@ -21,9 +21,9 @@ else:
     Connection = asyncpg.Connection
 
 HEAD_START_S = 0.1  # of each host over the next, so that one that is silent holds up the others no longer
-CONNECT_SHARE = 0.9  # of a call's limit; a host that is silent for longer must not hide what the others have said
 
 _URL = re.compile(r"(?P<start>[^/]*//(?:[^/?]*@)?)(?P<hosts>[^/?]*)(?P<end>.*)", re.DOTALL)
+_NAMES_A_FILE = re.compile(r"[?&]ssl(rootcert|cert|key|crl)=")
 
 _SETTINGS = {
     "search_path": "securebroker",
@@ -60,15 +60,16 @@ class Link:
         self._turn = asyncio.Lock()
 
     @asynccontextmanager
-    async def call(self, limit_s: float, connect_s: float | None = None) -> AsyncIterator[Connection]:
+    async def call(self, limit_s: float | None, connect_s: float) -> AsyncIterator[Connection]:
         """The connection, for one attempt at something. Raises Unreachable, or another of our own errors.
 
+        `connect_s` is to be less than `limit_s`, so that a silent host does not hide what the others have said.
         Write BEGIN and COMMIT by hand: asyncpg's `transaction` would wait for its rollback on a dead connection.
         """
         try:
             async with asyncio.timeout(limit_s), self._turn:
                 if self._connection is None or self._connection.is_closed():
-                    self._connection = await self._find_primary(connect_s or CONNECT_SHARE * limit_s)
+                    self._connection = await self._find_primary(connect_s)
                 try:
                     yield self._connection
                 except BaseException:
@@ -121,6 +122,10 @@ class Link:
         try:
             return await asyncpg.connect(url, target_session_attrs=SessionAttribute.read_write)
         except ssl.SSLCertVerificationError:  # which is a ValueError too
+            raise
+        except FileNotFoundError:  # which says neither what is missing, nor whether that is a Unix socket
+            if _NAMES_A_FILE.search(url):
+                raise bad_url(self._database) from None
             raise
         except (ValueError, LookupError, OverflowError):
             raise bad_url(self._database) from None

@@ -219,7 +219,8 @@ DECLARE
     total dead_letter_total;
 BEGIN
     IF c.superseded <> '{}' THEN
-        UPDATE dead_letter SET retains = NULL WHERE retains IS NOT NULL AND sha256(retains) = ANY (hashes(c.superseded));
+        UPDATE dead_letter SET retains = NULL
+        WHERE retains IS NOT NULL AND sha256(retains) = ANY (hashes(c.superseded));
     END IF;
     IF cardinality(c.added) > 0 THEN
         INSERT INTO dead_letter SELECT (SELECT last_letter FROM tally) + ordinality, kind, size, retains, data
@@ -231,7 +232,9 @@ BEGIN
         DELETE FROM dead_letter_total WHERE count = 0;
     END IF;
     FOR total IN SELECT * FROM dead_letter_total WHERE count > c.max_count OR bytes > c.max_bytes LOOP
-        PERFORM drop_letters(total.kind, coalesce(total.count - c.max_count, 0), coalesce(total.bytes - c.max_bytes, 0));
+        PERFORM drop_letters(
+            total.kind, coalesce(total.count - c.max_count, 0), coalesce(total.bytes - c.max_bytes, 0)
+        );
     END LOOP;
     INSERT INTO dead_letter_total SELECT * FROM unnest(c.dropped)
     ON CONFLICT (kind) DO UPDATE SET dropped = dead_letter_total.dropped + excluded.dropped;
