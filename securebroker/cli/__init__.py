@@ -12,12 +12,27 @@ import typer
 from .. import __version__
 from ..errors import ConfigError, Rejected, SecureBrokerError
 from ..logs import printable, text_formatter
-from . import admin, broker, certs, clients, console, constraints, letters, messages, queues, recipes, topics, trust
+from . import (
+    admin,
+    broker,
+    certs,
+    clients,
+    console,
+    constraints,
+    copying,
+    letters,
+    messages,
+    queues,
+    recipes,
+    topics,
+    trust,
+)
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(broker.app)
 app.add_typer(messages.app)
 app.add_typer(admin.app)
+app.add_typer(copying.app)
 app.add_typer(letters.app)
 app.add_typer(queues.app)
 app.add_typer(clients.app)

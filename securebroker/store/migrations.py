@@ -46,7 +46,12 @@ FORMAT_VERSION = len(_STEPS) + 1
 def migrate(db: Connection, version: int) -> None:
     """In one transaction, so that a crash leaves either format whole."""
     db.execute("BEGIN")
+    upgrade(db, version)
+    db.execute("COMMIT")
+
+
+def upgrade(db: Connection, version: int) -> None:
+    """Inside the caller's transaction."""
     for step in _STEPS[version - 1 :]:
         step(db)
     db.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
-    db.execute("COMMIT")

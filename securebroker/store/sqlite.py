@@ -87,14 +87,14 @@ class SqliteStore:
 
     def lacks(self, what: str) -> StoreError:
         return StoreError(
-            f"cannot read the store {self.path}: {_explain(Damaged(f'it lacks {what}'), self.path.parent)}"
+            f"cannot read the store {self.path}: {explain(Damaged(f'it lacks {what}'), self.path.parent)}"
         )
 
     async def _run(self, verb: str, work: Callable[..., T], *arguments: Any) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         except (sqlite3.Error, OSError, msgspec.DecodeError, Damaged) as error:
-            raise StoreError(f"cannot {verb} the store {self.path}: {_explain(error, self.path.parent)}") from error
+            raise StoreError(f"cannot {verb} the store {self.path}: {explain(error, self.path.parent)}") from error
 
     def _connect(self) -> None:
         self._create_owner_only()
@@ -104,7 +104,7 @@ class SqliteStore:
         # The lock is held until the connection closes or the process dies, which keeps a second broker out.
         db.execute("PRAGMA locking_mode = EXCLUSIVE")
         db.execute("BEGIN EXCLUSIVE")
-        version = self._check_format(db)
+        version = check_format(db, self.path)
         db.execute("COMMIT")
         if version is None and not is_new:
             raise Damaged("it has no tables")
@@ -156,26 +156,27 @@ class SqliteStore:
             with suppress(FileExistsError):
                 self.path.touch(mode=0o600, exist_ok=False)
 
-    def _check_format(self, db: sqlite3.Connection) -> int | None:
-        """The file's format, or None if it is still empty. Raises if it holds anything but a store of ours."""
-        [(application,)] = db.execute("PRAGMA application_id")
-        [(version,)] = db.execute("PRAGMA user_version")
-        if not db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
-            return None
-        if application != APPLICATION_ID:
-            raise StoreError(f"{self.path} belongs to another program; choose another folder with --data")
-        if not 0 < version <= FORMAT_VERSION:
-            raise StoreError(
-                f"the store {self.path} has format {version}, and this version reads up to {FORMAT_VERSION}; "
-                "upgrade securebroker"
-            )
-        return int(version)
-
     def _disconnect(self) -> None:
         self._reserve.close()
         if self._db is not None:
             self._db.close()
         self._still.close()
+
+
+def check_format(db: sqlite3.Connection, path: Path) -> int | None:
+    """The file's format, or None if it is still empty. Raises if it holds anything but a store of ours."""
+    [(application,)] = db.execute("PRAGMA application_id")
+    [(version,)] = db.execute("PRAGMA user_version")
+    if not db.execute("SELECT 1 FROM sqlite_master LIMIT 1").fetchall():
+        return None
+    if application != APPLICATION_ID:
+        raise StoreError(f"{path} belongs to another program; choose another folder with --data")
+    if not 0 < version <= FORMAT_VERSION:
+        raise StoreError(
+            f"the store {path} has format {version}, and this version reads up to {FORMAT_VERSION}; "
+            "upgrade securebroker"
+        )
+    return int(version)
 
 
 def _transaction(db: sqlite3.Connection, changes: Changes) -> None:
@@ -189,7 +190,7 @@ def _is_disk_full(error: Exception) -> bool:
     return getattr(error, "sqlite_errorname", "") == "SQLITE_FULL"
 
 
-def _explain(error: Exception, folder: Path) -> str:
+def explain(error: Exception, folder: Path) -> str:
     if isinstance(error, FileExistsError):
         return "its folder's name is taken by a file; choose another with --data"
     if isinstance(error, OSError):

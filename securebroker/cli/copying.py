@@ -1,0 +1,45 @@
+"""The command that moves a broker's data from its folder to PostgreSQL."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..errors import ConfigError
+from .output import say, say_table
+
+app = typer.Typer()
+
+_LABELS = {
+    "session": "sessions",
+    "subscription": "subscriptions",
+    "share": "groups",
+    "stream": "queues",
+    "chunk": "runs of queued messages",
+    "flight": "unacknowledged deliveries",
+    "receipt": "unreleased QoS 2 publishes",
+    "will": "wills",
+    "retained": "retained messages",
+    "topic": "declared topics",
+    "dead_letter": "dead letters",
+    "safeguard": "safeguards",
+}
+
+
+@app.command("copy-store")
+def copy_store(
+    folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The --data of a stopped broker, or a backup.")],
+    url: Annotated[str, typer.Argument(metavar="URL", help="postgresql://USER:PASSWORD@HOST/NAME, or env:VARIABLE.")],
+) -> None:
+    """Copy a store into a PostgreSQL database that has none: all of it, or nothing. FOLDER stays as it is."""
+    import asyncio
+
+    from ..config.database import Database, may_hold_a_password
+    from ..store import postgres
+
+    if may_hold_a_password(folder):
+        raise ConfigError("name the folder first and the database second: securebroker copy-store FOLDER URL")
+    (database := Database(url)).reveal()
+    counts = asyncio.run(postgres.copy_store(Path(folder), database))
+    say_table([(counts[table], label) for table, label in _LABELS.items()], right=[0], indent="  ")
+    say(f"Copied {folder} to {database}. Give the brokers that database as --data")

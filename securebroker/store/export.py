@@ -1,0 +1,67 @@
+"""Reads out every row of a SQLite store, in today's format, and leaves the store as it was. Every call blocks."""
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+
+import msgspec
+
+from ..config.storage import STORE_FILE
+from ..errors import ConfigError, StoreError
+from .damage import Damaged, check_files, log_of
+from .migrations import upgrade
+from .rows import Row
+from .sqlite import check_format, explain
+
+MAX_PAGE_ROWS, MAX_PAGE_BYTES = 10_000, 4 * 2**20  # a page ends with the row that reaches either
+
+
+class Export:
+    def __init__(self, db: sqlite3.Connection) -> None:
+        self._db = db
+
+    def count(self, table: str) -> int:
+        [(count,)] = self._db.execute(f"SELECT count(*) FROM {table}")
+        return int(count)
+
+    def pages(self, table: str) -> Iterator[list[Row]]:
+        page, size = [], 0
+        for row in self._db.execute(f"SELECT * FROM {table}"):
+            page.append(row)
+            size += sum(len(value) for value in row if isinstance(value, bytes | str))
+            if len(page) >= MAX_PAGE_ROWS or size >= MAX_PAGE_BYTES:
+                yield page
+                page, size = [], 0
+        if page:
+            yield page
+
+    def last_letter(self) -> int:
+        """The highest id that a dead letter has ever had."""
+        [(last,)] = self._db.execute("SELECT coalesce(max(seq), 0) FROM sqlite_sequence WHERE name = 'dead_letter'")
+        return int(last)
+
+
+@contextmanager
+def exporting(folder: Path) -> Iterator[Export]:
+    """Keeps brokers out of the store meanwhile."""
+    path = folder.absolute() / STORE_FILE
+    if not os.path.exists(path) and not os.path.exists(log_of(path)):
+        raise ConfigError(f"there is no store in {path.parent}; name the folder that the broker has as --data")
+    try:
+        check_files(path)
+        with closing(sqlite3.connect(f"{path.as_uri()}?mode=rw", uri=True, isolation_level=None, timeout=0)) as db:
+            db.execute("PRAGMA locking_mode = EXCLUSIVE")
+            db.execute("BEGIN EXCLUSIVE")  # never committed, so an earlier version can still open the store
+            if (version := check_format(db, path)) is None:
+                raise Damaged("it has no tables")
+            [(finding,)] = db.execute("PRAGMA quick_check(1)")
+            if finding != "ok":
+                raise Damaged(finding)
+            upgrade(db, version)
+            yield Export(db)
+    except (sqlite3.Error, OSError, msgspec.DecodeError, Damaged) as error:
+        if getattr(error, "sqlite_errorname", "").startswith("SQLITE_BUSY"):
+            raise StoreError(f"a broker is using the store {path}; stop it first") from None
+        raise StoreError(f"cannot read the store {path}: {explain(error, path.parent)}") from None
