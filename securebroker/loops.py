@@ -4,8 +4,9 @@ import asyncio
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
+from typing import Any
 
 
 def new_event_loop() -> asyncio.AbstractEventLoop:
@@ -15,6 +16,14 @@ def new_event_loop() -> asyncio.AbstractEventLoop:
     except ImportError:
         return asyncio.new_event_loop()
     return uvloop.new_event_loop()
+
+
+async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
+    """Returns when one of them has, and cancels the others. What they raise comes in an ExceptionGroup."""
+    async with asyncio.TaskGroup() as group:
+        _, others = await asyncio.wait([group.create_task(job) for job in jobs], return_when=asyncio.FIRST_COMPLETED)
+        for task in others:
+            task.cancel()
 
 
 def on_stop_signals(stop: Callable[[], object]) -> None:

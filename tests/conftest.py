@@ -66,7 +66,7 @@ def start(tmp_path, cleanup):
 
     def start(constraints="", switches="", line="TCPListener -p 0", access=None, **quotas):
         broker = Broker(f"{line} {switches}", constraints=constraints, access=access, data=tmp_path / "data")
-        broker._service._quotas = replace(broker._service._quotas, **quotas)
+        broker._service.quotas = replace(broker._service.quotas, **quotas)
         return cleanup.enter_context(broker)
 
     return start
@@ -220,7 +220,7 @@ def clock(monkeypatch):
         def advance(self, seconds):
             self.now += seconds
 
-    monkeypatch.setattr("securebroker.server.service.time", clock := Clock())
+    monkeypatch.setattr("securebroker.server.engine.time", clock := Clock())
     return clock
 
 
@@ -257,8 +257,8 @@ def postgres():
 
 
 @pytest.fixture
-def database_url(postgres):
+def database_url(postgres, cleanup):
     """Of an empty database."""
     url = postgres.new_database()
-    yield url
-    postgres.query(postgres.url(), f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+    cleanup.callback(postgres.query, postgres.url(), f"DROP DATABASE IF EXISTS {url.rpartition('/')[2]} WITH (FORCE)")
+    return url

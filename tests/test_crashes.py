@@ -49,7 +49,7 @@ def test_acknowledged_changes_to_sessions_and_retained_messages_survive(launch, 
 
 
 def test_no_answer_leaves_before_its_commit(start, dial, held_disk, monkeypatch):
-    monkeypatch.setattr("securebroker.server.service.TICK_S", 3600)  # so that no checkpoint can stand in for a commit
+    monkeypatch.setattr("securebroker.server.engine.TICK_S", 3600)  # so that no checkpoint can stand in for a commit
     client = dial(start())
     for request, answer in [
         (mqtt.Connect(mqtt.V5, "s", False, properties=mqtt.Properties(session_expiry=60)), mqtt.ConnAck),

@@ -209,7 +209,7 @@ def divert_log(device):
 )
 def test_commit_that_the_system_refuses_stops_the_broker_unanswered(stores, start, connect, monkeypatch, device, cause):
     """/dev/null takes a write and fails the fsync. /dev/full has no space."""
-    monkeypatch.setattr("securebroker.server.service.TICK_S", 3600)  # so that the next commit is the publisher's
+    monkeypatch.setattr("securebroker.server.engine.TICK_S", 3600)  # so that the next commit is the publisher's
     shutil.copytree("stopped", "data")
     publisher = connect(broker := start())
     divert_log(device)

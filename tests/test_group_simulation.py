@@ -257,6 +257,7 @@ class World:
         hub = Hub(
             self.store, tables.read_snapshot(self.store.db), self.rules, lambda: self.now, self.quotas, self.access
         )
+        hub.sessions.resume()
         self.hub, self.running, publish = hub, asyncio.create_task(hub.journal.run()), hub.dispatcher.publish
 
         def counted(messages, **options):
@@ -286,7 +287,6 @@ class World:
                 link.write = lambda _: None
             await asyncio.wait([self.running])
         else:
-            self.hub.groups.is_stopping = True
             for link in links:
                 link.adapter.shut_down()
             self.hub.stop()

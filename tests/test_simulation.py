@@ -178,6 +178,7 @@ class World:
 
     def boot(self):
         self.hub = Hub(self.store, tables.read_snapshot(self.store.db), CONSTRAINTS, lambda: 0.0, self.quotas)
+        self.hub.sessions.resume()
         self.running = asyncio.create_task(self.hub.journal.run())
 
     async def crash(self):

@@ -18,7 +18,7 @@ from support.waiting import wait_until
 from securebroker import Client, ConfigError, Rejected
 from securebroker.client.admin import Administrator
 from securebroker.mqtt import packets as mqtt
-from securebroker.server import service
+from securebroker.server import site
 
 TLS = "SSLListener -p 0 --host 127.0.0.1"
 TRUSTED, CRL, OWN = Path("certs/ca.pem"), Path("certs/crl.pem"), Path("certs/broker.pem")
@@ -374,7 +374,7 @@ def test_revoke_warns_if_the_broker_reads_another_list(certs, cli):
 
 
 def test_log_warns_ahead_of_every_expiry_and_again_later(root, start, connect, caplog, monkeypatch):
-    monkeypatch.setattr(service, "REMINDER_S", 0.2)
+    monkeypatch.setattr(site, "REMINDER_S", 0.2)
     soon = {"life": (-365 * DAY, 5 * DAY)}
     TRUSTED.write_bytes(root.pem + authority("Old", **soon).pem)
     root.issue("broker", LOCAL, **soon).save(OWN)

@@ -110,6 +110,19 @@ class Flight(Struct, gc=False):
         return self.sequence % MAX_PACKET_ID + 1
 
 
+class Remote(Protocol):
+    """A connection that another broker has, and that can outlast this core."""
+
+    seat: int
+    broker: str
+    """That broker's number, and its name."""
+    holder: str
+    """Names this connection and no other."""
+
+    def stir(self) -> None:
+        """Learns that its session's `is_at_risk` may have changed."""
+
+
 class Outlet(Protocol):
     """A session's connection. It calls the outbox's `pump` when it stops being congested."""
 
@@ -118,6 +131,7 @@ class Outlet(Protocol):
     """What it is called when a message cannot be sent on it."""
     is_observer: bool
     """It gets messages, and does not count as their subscriber."""
+    remote: Remote | None
 
     @property
     def peer(self) -> str: ...

@@ -30,7 +30,7 @@ TICK_S = 0.25  # how late an expiry may be, and how much progress at QoS 1 a cra
 
 
 class Hub:
-    """Its owner runs `journal.run`, and calls `tick` every TICK_S."""
+    """Its owner calls `sessions.resume`, runs `journal.run`, and calls `tick` every TICK_S."""
 
     def __init__(
         self,
@@ -98,7 +98,6 @@ class Hub:
         self.sessions.restore(snapshot)
         self._feeds.drop_unclaimed()
         self.groups.enforce(constraints)
-        self.sessions.resume()
 
     async def enforce(self, constraints: Constraints) -> list[str]:
         """Judges by these from the next message on. Returns a warning if they withhold retained messages."""

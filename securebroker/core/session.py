@@ -1,5 +1,7 @@
 """One client's state: its subscriptions and memberships, and its part in the QoS 2 exchanges of both directions."""
 
+from collections.abc import Container
+
 from msgspec import structs
 
 from ..logs import quoted
@@ -21,13 +23,19 @@ MAX_EARLIER_BACKLOGS = 4  # of one subscription, as each content filter that it 
 
 
 class Session:
-    """A durable session is in the store, and outlives its connection. Any other ends with it."""
+    """A durable session is in the store with its backlog, and can outlive its connection. Any other ends with it.
+
+    One whose connection is at another broker has to outlive this core. So the store has its subscriptions in any
+    case, and it becomes durable with the first message at QoS 1 or 2 that comes to it from any broker but its own.
+    """
 
     def __init__(self, key: int, saved: SavedSession, durable: bool, services: Services, groups: Groups) -> None:
         self.id = key
         self.identity = saved.row.identity
         self.client_id = saved.row.client_id
         self.durable = durable
+        self.holder = saved.row.holder
+        """Names its connection, if that is at another broker."""
         self.expiry_s = saved.row.expiry_s
         self.left_at = saved.row.left_at
         self.unreleased = saved.receipts
@@ -39,6 +47,8 @@ class Session:
         self.options: dict[str, SubscriptionRow] = {}
         """Of those and of its memberships."""
         self._members: dict[str, Member] = {}
+        self._is_stored = durable or bool(self.holder)
+        self._is_safe = durable
         self._services = services
         self._journal = services.journal
         self._groups = groups
@@ -60,6 +70,16 @@ class Session:
     def own_flights(self) -> list[Flight]:
         return [flight for flight in self.outbox.window.flights.values() if not flight.share]
 
+    @property
+    def is_at_risk(self) -> bool:
+        """Whether it is owed messages that would be lost with this core."""
+        return not self._is_safe and (self.outbox.backlog.has_news or bool(self.own_flights))
+
+    @property
+    def present_in(self) -> list[str]:
+        """The groups that count it as connected."""
+        return [name for name, member in self._members.items() if member in self.outbox.shares]
+
     def report(self) -> str:
         state = "connected" if self.outbox.outlet else "absent"
         return f"subscriber {self} is {state}: backlog {self.queued}, {self.ledger}"
@@ -69,20 +89,43 @@ class Session:
         """It depends on what the connection has shown, and not on the identity alone."""
         return self.outbox.outlet is not None and self.outbox.outlet.may_administer
 
-    def attach(self, outlet: Outlet, *, rejoins: bool) -> None:
-        """Unless it `rejoins` its groups, each has it for absent until it subscribes again."""
-        self.left_at = None
+    def attach(self, outlet: Outlet, rejoined: Container[str]) -> None:
+        """A group that is not among the `rejoined` has it for absent until it subscribes again."""
+        self.left_at, self.holder = None, outlet.remote.holder if outlet.remote else ""
+        self._is_stored |= bool(self.holder)
         self.outbox.attach(outlet)
-        for topic_filter, subscription in self.subscriptions.items():
-            self._services.feeds.update(subscription, keeps=subscription.keeps, is_reading=True)
+        self._read_all()
+        for topic_filter in self.subscriptions:
             self._announce(topic_filter)
-        for member in self._members.values() if rejoins else ():
+        for member in [member for name, member in self._members.items() if name in rejoined]:
             self._groups.arrive(member)
+        self._save_row()
+
+    def make_durable(self) -> None:
+        """For a connected session."""
+
+        def note_safety() -> None:
+            self._is_safe = True
+            if (outlet := self.outbox.outlet) and outlet.remote:
+                outlet.remote.stir()
+
+        self.durable = True
+        self._read_all()
         self.save_now()
+        self._journal.after(note_safety)
+
+    def _read_all(self) -> None:
+        for topic_filter, subscription in self.subscriptions.items():
+            self._services.feeds.update(subscription, keeps=self._keeps(self.options[topic_filter]), is_reading=True)
+
+    def _keeps(self, options: SubscriptionRow) -> Keeps:
+        if self.durable:
+            return Keeps.ALL if options.qos else Keeps.BUFFERED
+        return Keeps.ON_DEMAND if self.holder and options.qos else Keeps.NOTHING
 
     def detach(self, now: float, *, is_blameless: bool) -> None:
         """With `is_blameless`, the client has looked at none of the groups' messages that it holds."""
-        self.left_at = now
+        self.left_at, self.holder = now, ""
         self.outbox.detach()
         for member in [share for share in self.outbox.shares if isinstance(share, Member)]:
             self._groups.depart(member, is_blameless=is_blameless)
@@ -95,8 +138,8 @@ class Session:
             self._journal.after(self._unload)
 
     def end(self) -> None:
-        if self.durable:
-            self.durable = False
+        if self._is_stored:
+            self.durable = self._is_stored = False
             self._journal.changes.sessions[self.id] = None
             self._journal.sync()
         for topic_filter in list(self.options):
@@ -169,9 +212,9 @@ class Session:
             self._services.hooks.on_system_subscription(self, topic_filter)
 
     def _save_options(self, topic_filter: str, options: SubscriptionRow | None) -> None:
-        if self.durable:
+        if self._is_stored:
             self._journal.changes.subscriptions[self.id, topic_filter] = options
-            self.save_now()
+            self._save_row()
 
     def _stop_replay(self, topic_filter: str) -> None:
         self._replaying.discard(topic_filter)
@@ -197,8 +240,7 @@ class Session:
                 self, topic_filter, options, self._members.get(topic_filter)
             )
             return
-        feeds, interest = self._services.feeds, Interest.of(options)
-        keeps = Keeps.NOTHING if not self.durable else Keeps.ALL if options.qos else Keeps.BUFFERED
+        feeds, interest, keeps = self._services.feeds, Interest.of(options), self._keeps(options)
         if is_new := topic_filter not in self.subscriptions:
             made = feeds.subscribe(self.outbox, topic_filter, options.where, interest, keeps, options.has_ended)
             self.subscriptions[topic_filter] = made
@@ -235,6 +277,8 @@ class Session:
         if verdict.awaits is not None:
             return verdict
         if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):
+            if self.holder and not self.durable and self._services.dispatcher.keeps(message):
+                self.make_durable()
             self.unreleased.add(packet_id)
             self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
         return verdict
@@ -261,32 +305,33 @@ class Session:
         return True
 
     def save_soon(self) -> None:
-        if self.durable:
+        if self.durable or (self._is_stored and self._replaying):
             self._journal.defer(self)
 
     def save_now(self) -> None:
         if self.durable:
+            self._save_row()
+
+    def _save_row(self) -> None:
+        if self._is_stored:
             self._journal.include(self)
             self._journal.sync()
 
     def save(self, changes: Changes) -> None:
         """Cursors and flights are saved together, so each message is either still queued or in flight."""
+        if not self._is_stored:
+            return
+        window, drops = self.outbox.window, dict(self.ledger.drops)
+        changes.sessions[self.id] = SessionRow(
+            self.identity, self.client_id, self.expiry_s, self.left_at, window.sequence, drops, self.holder
+        )
         if self.durable:
-            window = self.outbox.window
-            changes.sessions[self.id] = SessionRow(
-                self.identity,
-                self.client_id,
-                self.expiry_s,
-                self.left_at,
-                window.sequence,
-                dict(self.ledger.drops),
-            )
             self.outbox.backlog.save(changes)
             window.save(self.id, changes)
-            for topic_filter in sorted(self._replaying - self.outbox.replays.keys()):
-                self._replaying.remove(topic_filter)
-                options = structs.replace(self.options[topic_filter], replay_id=None)
-                self.options[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
+        for topic_filter in sorted(self._replaying - self.outbox.replays.keys()):
+            self._replaying.remove(topic_filter)
+            options = structs.replace(self.options[topic_filter], replay_id=None)
+            self.options[topic_filter] = changes.subscriptions[self.id, topic_filter] = options
 
     def _replay(self, topic_filter: str, options: SubscriptionRow) -> None:
         if options.replay_id is not None:

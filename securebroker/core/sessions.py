@@ -1,7 +1,7 @@
 """All sessions, from CONNECT to expiry, and their wills."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from heapq import heappop, heappush
 from itertools import islice
 from typing import cast
@@ -9,10 +9,12 @@ from typing import cast
 from msgspec import structs
 
 from ..errors import Rejected
+from ..message import Envelope
 from ..mqtt.reasons import Reason
 from ..store.interface import SavedSession, SessionRow, Snapshot, WillRow
-from .delivery import Outlet
+from .delivery import Outlet, Remote
 from .groups import Groups
+from .queues import Subscription
 from .quotas import Allowance
 from .services import Services
 from .session import Session
@@ -32,6 +34,7 @@ class Sessions:
         self._allowance = Allowance(services.quotas.max_sessions_per_identity, "sessions", "--max-identity-sessions")
         self._deadlines: list[tuple[float, tuple[str, str]]] = []
         """A heap of when to look at a session again. An entry that is out of date does no harm."""
+        services.feeds.on_demand = self._secure
 
     def __iter__(self) -> Iterator[Session]:
         return iter(self._sessions.values())
@@ -46,15 +49,30 @@ class Sessions:
         """`resume` is to follow, once messages can be published."""
         self._wills = snapshot.wills
         now = self._services.clock()
+        readers = {owner for stream in snapshot.streams.values() for owner in stream.cursors}
         for key, saved in snapshot.sessions.items():
-            session = self._add(key, saved, durable=True)
+            has_progress = bool(key in readers or saved.flights or saved.receipts)
+            session = self._add(key, saved, durable=saved.row.expiry_s != 0 or has_progress or not saved.row.holder)
             if any(options.has_ended for options in saved.subscriptions.values()):
                 self._winding_up[session] = None
             if session.left_at is None:  # connected when the broker died, so its time away starts now
                 session.left_at = now
                 session.save_soon()
 
+    def carry_over(self, key: tuple[str, str], holder: str, outlet: Outlet, groups: Container[str]) -> Session | None:
+        """Gives a session back to the connection that had it under the last core. Only ahead of `resume`."""
+        session = self._sessions.get(key)
+        if session is None or session.holder != holder:
+            return None
+        session.attach(outlet, groups)
+        return session
+
     def resume(self) -> None:
+        """Takes every connection that has not been carried over for lost."""
+        for session in self:
+            if session.holder and not session.outbox.outlet:
+                session.holder = ""
+                session.save_now()
         for key in sorted(self._wills.keys() - {session.id for session in self}):
             self._publish_will(key)
         self._review_deadlines(self._services.clock())
@@ -86,7 +104,7 @@ class Sessions:
             self._add(next(self._services.ids), SavedSession(row), durable=expiry_s != 0)
         session = self._sessions[key]
         session.expiry_s = expiry_s
-        session.attach(outlet, rejoins=rejoins)
+        session.attach(outlet, session.options if rejoins else ())
         self._set_will(session.id, will)  # which also cancels one that was waiting out its delay
         return session, present
 
@@ -122,6 +140,19 @@ class Sessions:
         while self._deadlines and self._deadlines[0][0] <= now:
             if session := self._sessions.get(heappop(self._deadlines)[1]):
                 self._meet_deadlines(session, now)
+
+    def _secure(self, subscription: Subscription, message: Envelope) -> None:
+        """A session at another broker must not lose an acknowledged message with this core, and stay connected.
+
+        If the publisher is at that broker too, the store is spared. That broker then learns of the risk together
+        with the acknowledgement, and would end the connection.
+        """
+        session = cast(Session, subscription.subscriber.backlog.owner)
+        here, there = _remote_of(session), _remote_of(self.find(message.sender, message.client_id))
+        if here and there and here.seat == there.seat:
+            self._journal.after(here.stir)
+        else:
+            session.make_durable()
 
     def _add(self, key: int, saved: SavedSession, *, durable: bool) -> Session:
         session = Session(key, saved, durable, self._services, self._groups)
@@ -174,3 +205,7 @@ class Sessions:
             self._services.dispatcher.publish_unattended(
                 [structs.replace(will.message, received=self._services.clock())]
             )
+
+
+def _remote_of(session: Session | None) -> Remote | None:
+    return session.outbox.outlet.remote if session and session.outbox.outlet else None

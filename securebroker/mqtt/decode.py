@@ -64,6 +64,11 @@ class Decoder:
         self._last_name, self._last_topic, self._named_start = b"", "", b""
         self._last_raw, self._last_properties = b"", NO_PROPERTIES
 
+    @property
+    def pending_bytes(self) -> int:
+        """Input that is not a whole packet yet."""
+        return len(self._partial)
+
     def feed(self, data: bytes) -> list[Packet]:
         """The packets that `data` completes."""
         packets: list[Packet] = []

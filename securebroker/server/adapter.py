@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 from ..config.settings import Limits
-from ..core.delivery import Burst, Flight, Terms
+from ..core.delivery import Burst, Flight, Remote, Terms
 from ..core.hub import Hub
 from ..core.ledger import Drop
 from ..core.session import Session
@@ -21,7 +21,6 @@ from ..message import MEMORY_OVERHEAD_BYTES
 from ..mqtt.reasons import ProtocolError, Reason
 from .brake import Tally
 from .gate import Credentials
-from .visitor import Visitor
 
 CONNECT_TIMEOUT_S = 10.0  # a peer that has sent no CONNECT by then is cut off
 LOGIN_TIMEOUT_S = 30.0  # the same for a password that is still waiting to be checked
@@ -31,11 +30,23 @@ MAX_UNREAD_ANSWER_BYTES = 2**20  # a client that has left this much unread is no
 R = TypeVar("R")
 
 
-class Link(Protocol):
-    """A channel, or a WebSocket on one."""
+class Caller(Protocol):
+    """What an adapter needs of a Visitor."""
+
+    peer: str
+    credentials: Credentials
 
     @property
-    def visitor(self) -> Visitor: ...
+    def needs_login(self) -> bool: ...
+
+    async def log_in(self, name: str | None, password: bytes | None) -> None: ...
+
+
+class Link(Protocol):
+    """A channel, a WebSocket on one, or a connection that another broker has."""
+
+    @property
+    def visitor(self) -> Caller: ...
 
     @property
     def congested(self) -> bool: ...
@@ -77,6 +88,7 @@ class BaseAdapter(ABC, Generic[R]):
     protocol: str
     misfit = Drop.TOO_LARGE
     is_observer = False
+    remote: Remote | None = None
     resends = True
     """Its client sends again what has not been acknowledged."""
     _session: Session
@@ -183,7 +195,7 @@ class BaseAdapter(ABC, Generic[R]):
         self._end()
 
     def shut_down(self) -> None:
-        self._end(Reason.SERVER_SHUTTING_DOWN, "the broker is shutting down")
+        self._end(Reason.SERVER_SHUTTING_DOWN, "the broker is shutting down", is_blameless=True)
 
     def expel(self, cause: str) -> None:
         if self._connected:  # any other is told when it says CONNECT
@@ -236,14 +248,18 @@ class BaseAdapter(ABC, Generic[R]):
         try:
             if credentials.objection:
                 raise Rejected(credentials.objection.cause, Reason.NOT_AUTHORIZED)
-            self._session, keep_alive_s = open_session(credentials.identity)
+            session, keep_alive_s = open_session(credentials.identity)
         except Rejected as refusal:
             if not credentials.objection:  # which has been logged
                 self._house.faults.warning("refused the CONNECT from %s: %s", self.peer, refusal.reason)
             self._turn_away(connect, refusal)
             self._end()
             return False
-        self._connected = True
+        self._begin(session, keep_alive_s)
+        return True
+
+    def _begin(self, session: Session, keep_alive_s: int) -> None:
+        self._session, self._connected = session, True
         self._channel.note_admission()
         log.debug("%s connected from %s by %s", self._session, self.peer, self.protocol)
         self._timer.cancel()
@@ -251,7 +267,6 @@ class BaseAdapter(ABC, Generic[R]):
             self._heard_at = self._loop.time()
             self._patience_s = 1.5 * keep_alive_s  # [MQTT-3.1.2-22]
             self._timer = self._loop.call_later(self._patience_s, self._check_silence)
-        return True
 
     def answer(self, data: bytes) -> None:
         self._hub.journal.reply(self._channel, data)

@@ -208,7 +208,9 @@ class Channel(asyncio.Protocol):
         data = b"".join(self._output)
         self._output.clear()
         self._output_bytes = 0
-        if data and not self._closed and not self._transport.is_closing():
+        if self._doorway.has_lease and not self._doorway.has_lease():
+            self.abort()
+        elif data and not self._closed and not self._transport.is_closing():
             self._doorway.sent_bytes += len(data)
             try:
                 self._transport.write(self._tls.encrypt(data) if self._tls else data)

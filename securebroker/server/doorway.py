@@ -39,6 +39,8 @@ class Doorway:
         self.max_connections = max_connections
         self.adapt = adapt
         self.accepting = True
+        self.has_lease: Callable[[], bool] | None = None
+        """In a cluster. Once that is over, whatever this broker has yet to say may be untrue."""
         self.most_channels = self.received_bytes = self.sent_bytes = 0
         self.turns = Turns()
         self.logins = Logins()

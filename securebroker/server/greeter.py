@@ -2,13 +2,17 @@
 
 import asyncio
 from codecs import BOM_UTF8
+from collections.abc import Callable
+from enum import IntEnum
+from typing import cast
 
+from ..logs import ThrottledLog
 from . import adapter
-from .adapter import House
+from .adapter import House, Link
 from .brake import Tally
 from .channel import Channel
 from .doorway import Adapter
-from .json_adapter import JsonAdapter
+from .json_adapter import JsonAdapter, Socket
 from .json_wire import Frames, Lines
 from .mqtt_adapter import MqttAdapter
 from .mqtt_connect import max_packet_bytes
@@ -18,10 +22,35 @@ _SHORTEST_FRAME = len('{"type":"CONNECT","user":"a"}')
 _PADDING_AT = 1 + ord(" ")  # of a frame whose length looks like a space
 
 
+class Speech(IntEnum):
+    MQTT = 0
+    MQTT_IN_WEBSOCKET = 1
+    JSON_LINES = 2
+    JSON_FRAMES = 3
+
+    @property
+    def is_json(self) -> bool:
+        return self in (Speech.JSON_LINES, Speech.JSON_FRAMES)
+
+
+def adapter_for(
+    house: House,
+    link: Link,
+    speech: Speech,
+    mqtt: type[MqttAdapter] = MqttAdapter,
+    json: type[JsonAdapter] = JsonAdapter,
+) -> MqttAdapter | JsonAdapter:
+    if speech.is_json:
+        framing = Frames() if speech is Speech.JSON_FRAMES else Lines(max_packet_bytes(house.limits))
+        return json(cast(Socket, link), house, framing)
+    return mqtt(link, house, " over WebSocket" * (speech is Speech.MQTT_IN_WEBSOCKET))
+
+
 class Greeter:
-    def __init__(self, channel: Channel, house: House) -> None:
+    def __init__(self, channel: Channel, attend: Callable[[Link, Speech], Adapter], faults: ThrottledLog) -> None:
         self._channel = channel
-        self._house = house
+        self._attend = attend
+        self._faults = faults
         self._start = b""
         self._timer = asyncio.get_running_loop().call_later(adapter.CONNECT_TIMEOUT_S, self._hand_over)
 
@@ -41,17 +70,17 @@ class Greeter:
 
     def _choose(self, start: bytes) -> Adapter:
         """The order matters: a frame's length can look like the first byte of any of the others."""
-        channel, house = self._channel, self._house
+        channel, attend = self._channel, self._attend
         is_indented = start.startswith(b" {") and start[_PADDING_AT : _PADDING_AT + 1] != b"\0"
         if start[1:2] == b"{" and _SHORTEST_FRAME <= start[0] < 0x80 and not is_indented:
-            return JsonAdapter(channel, house, Frames())
+            return attend(channel, Speech.JSON_FRAMES)
         if start.startswith((b"{", BOM_UTF8[:2])) or start[:2].isspace() or start[:2].lstrip() == b"{":
-            return JsonAdapter(channel, house, Lines(max_packet_bytes(house.limits)))
+            return attend(channel, Speech.JSON_LINES)
         if start.startswith(b"GE"):
             from .websocket import WebSocket
 
-            return WebSocket(channel, house)
-        return MqttAdapter(channel, house)  # which also says what is wrong with anything else
+            return WebSocket(channel, lambda link: attend(link, Speech.MQTT_IN_WEBSOCKET), self._faults)
+        return attend(channel, Speech.MQTT)  # which also says what is wrong with anything else
 
     def drained(self) -> None:
         pass

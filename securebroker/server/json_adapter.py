@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import groupby, starmap
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 from ..core.delivery import Burst, Flight, Terms
 from ..core.later import Later
@@ -17,8 +17,7 @@ from ..mqtt.packets import NEVER_EXPIRES
 from ..mqtt.reasons import ProtocolError, Reason, is_failure
 from ..security.identity import ANONYMOUS
 from ..store.interface import SubscriptionRow
-from .adapter import BaseAdapter, House
-from .channel import Channel
+from .adapter import BaseAdapter, House, Link
 from .json_wire import Framing, Parsed, parse, status
 from .mqtt_connect import MAX_CLIENT_ID_CHARS, session_expiry
 
@@ -28,13 +27,25 @@ MAX_LISTINGS = 4  # in one piece of input, as each can be thousands of times the
 _NEW_ONLY = 1  # retained messages are sent only to a new subscription
 
 
+class Socket(Link, Protocol):
+    """With no acknowledgements and no pings, this protocol has to go by what TCP knows."""
+
+    def probe_peer(self) -> None: ...
+
+    def report_any_unsent(self) -> None: ...
+
+    def hand_to_kernel(self) -> bool: ...
+
+    def flush(self) -> None: ...
+
+
 class JsonAdapter(BaseAdapter[Parsed]):
     """Also the Publisher of its line in the waiting room, where a message's ticket is its request."""
 
     misfit = Drop.UNFIT
     resends = False
 
-    def __init__(self, channel: Channel, house: House, framing: Framing) -> None:
+    def __init__(self, channel: Socket, house: House, framing: Framing) -> None:
         super().__init__(channel, house)
         self.protocol = framing.name
         self._socket = channel
@@ -119,9 +130,12 @@ class JsonAdapter(BaseAdapter[Parsed]):
             return self._hub.sessions.connect(identity, user, self, clean=False, expiry_s=expiry_s, will=None)[0], 0
 
         if self._let_in(parsed, open_session):
-            self._socket.probe_peer()
-            self._socket.report_any_unsent()
             self._tell(parsed, Reason.SUCCESS)
+
+    def _begin(self, session: Session, keep_alive_s: int) -> None:
+        super()._begin(session, keep_alive_s)
+        self._socket.probe_peer()
+        self._socket.report_any_unsent()
 
     def _login_of(self, connect: Parsed) -> tuple[str | None, bytes | None]:
         password = connect.request.password

@@ -108,6 +108,10 @@ class Framing(Protocol):
     error: ProtocolError | None
     """What ended the stream. The texts before it are good."""
 
+    @property
+    def pending_bytes(self) -> int:
+        """Input that is not a whole text yet."""
+
     def split(self, data: bytes) -> list[bytes]:
         """The texts that `data` completes."""
 
@@ -126,6 +130,10 @@ class Lines:
         self._max_bytes = max_bytes
         self._partial = bytearray()
         self._has_begun = False
+
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._partial)
 
     def split(self, data: bytes) -> list[bytes]:
         texts: list[bytes] = []
@@ -160,6 +168,10 @@ class Frames:
     def __init__(self) -> None:
         self.error: ProtocolError | None = None
         self._partial = b""
+
+    @property
+    def pending_bytes(self) -> int:
+        return len(self._partial)
 
     def split(self, data: bytes) -> list[bytes]:
         data, texts = self._partial + data, []

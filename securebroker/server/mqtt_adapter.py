@@ -121,11 +121,17 @@ class MqttAdapter(BaseAdapter[mqtt.Packet]):
             self.answer(self._output.answer(mqtt.ConnAck(present, Reason.SUCCESS, grant.properties)))
             return session, grant.keep_alive_s
 
-        self.protocol = _PROTOCOLS[packet.version] + self._carrier
-        self.is_observer = (OBSERVER, "true") in packet.properties.user
-        self._output = MqttOutput(packet, self._hub.clock)
-        if self._let_in(packet, open_session):
-            self._publishing = MqttPublishing(self._hub, self._session, self._output, self)
+        self._heed(packet)
+        self._let_in(packet, open_session)
+
+    def _heed(self, connect: mqtt.Connect) -> None:
+        self.protocol = _PROTOCOLS[connect.version] + self._carrier
+        self.is_observer = (OBSERVER, "true") in connect.properties.user
+        self._output = MqttOutput(connect, self._hub.clock)
+
+    def _begin(self, session: Session, keep_alive_s: int) -> None:
+        super()._begin(session, keep_alive_s)
+        self._publishing = MqttPublishing(self._hub, session, self._output, self)
 
     def _on_pubacks(self, packets: list[mqtt.PubAck]) -> None:
         outbox = self._session.outbox

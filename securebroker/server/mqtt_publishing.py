@@ -32,7 +32,7 @@ class Wire(Protocol):
 class MqttPublishing:
     """Also the Publisher of its line in the waiting room, where a message's ticket is its packet."""
 
-    __slots__ = ("_aliases", "_hub", "_is_v5", "_output", "_session", "_wants_receipts", "_wire", "set_crowded")
+    __slots__ = ("_hub", "_is_v5", "_output", "_session", "_wants_receipts", "_wire", "aliases", "set_crowded")
 
     def __init__(self, hub: Hub, session: Session, output: MqttOutput, wire: Wire) -> None:
         self.set_crowded = wire.set_crowded
@@ -41,7 +41,7 @@ class MqttPublishing:
         self._output = output
         self._wire = wire
         self._is_v5 = output.version == mqtt.V5
-        self._aliases: dict[int, str] = {}
+        self.aliases: dict[int, str] = {}
         self._wants_receipts = False
 
     def receive(self, qos: int, packets: list[mqtt.Publish]) -> None:
@@ -66,9 +66,9 @@ class MqttPublishing:
         if (alias := properties.topic_alias) is not None:
             if not 0 < alias <= MAX_ALIASES:
                 raise ProtocolError(f"a topic alias must be from 1 to {MAX_ALIASES}", Reason.TOPIC_ALIAS_INVALID)
-            if not packet.topic and alias not in self._aliases:
+            if not packet.topic and alias not in self.aliases:
                 raise ProtocolError(f"topic alias {alias} has not been given a topic")
-            message.topic = self._aliases[alias] = packet.topic or self._aliases[alias]
+            message.topic = self.aliases[alias] = packet.topic or self.aliases[alias]
         if properties.user:
             properties, wish = take_receipt_wish(properties)
             self._wants_receipts |= wish is not None

@@ -68,7 +68,7 @@ class SysTopics:
             self._last = values
 
     def _values(self) -> dict[str, bytes]:
-        return {f"$SYS/broker/{name}": str(value).encode() for name, value in values_of(self._vitals.status()).items()}
+        return {f"$SYS/broker/{name}": str(value).encode() for name, value in values_of(self._vitals.overall()).items()}
 
     def _message(self, topic: str, payload: bytes) -> Envelope:
         return Envelope(topic, payload, 0, True, "", "", self._hub.clock())

@@ -3,8 +3,9 @@
 import math
 import time
 from collections import Counter
+from typing import Any, Protocol
 
-from msgspec import Struct, structs
+from msgspec import Struct, field, structs
 
 from .. import __version__
 from ..core.hub import Hub
@@ -29,33 +30,48 @@ class Status(Struct):
     version: str
     uptime_s: int
     problem: str | None
-    accepted: int
-    refused: int
-    delivered: int
-    dropped: int
-    refusals: dict[str, int]
-    drops: dict[str, int]
     received_bytes: int
     sent_bytes: int
     connections: int
     max_connections_seen: int
     refused_connections: dict[str, int]
-    sessions: int
-    online: int
-    by_protocol: dict[str, int]
-    subscriptions: int
-    groups: int
-    backlog: int
-    group_backlogs: dict[str, int]
-    retained: int
-    declared_topics: int
-    store_bytes: int
-    store_is_full: bool
+    # The rest are the core's, which in a cluster only the lead has.
+    accepted: int = 0
+    refused: int = 0
+    delivered: int = 0
+    dropped: int = 0
+    refusals: dict[str, int] = field(default_factory=dict)
+    drops: dict[str, int] = field(default_factory=dict)
+    sessions: int = 0
+    online: int = 0
+    by_protocol: dict[str, int] = field(default_factory=dict)
+    subscriptions: int = 0
+    groups: int = 0
+    backlog: int = 0
+    group_backlogs: dict[str, int] = field(default_factory=dict)
+    retained: int = 0
+    declared_topics: int = 0
+    store_bytes: int = 0
+    store_is_full: bool = False
+    brokers: list[dict[str, Any]] = field(default_factory=list)
+
+
+class Cluster(Protocol):
+    @property
+    def name(self) -> str:
+        """This broker's."""
+
+    @property
+    def problem(self) -> str | None: ...
+
+    def widen(self, status: Status) -> Status:
+        """With the other brokers and their connections."""
 
 
 class Vitals:
-    def __init__(self, hub: Hub, doorway: Doorway) -> None:
-        self._hub = hub
+    def __init__(self, doorway: Doorway) -> None:
+        self.hub: Hub | None = None
+        self.cluster: Cluster | None = None
         self._doorway = doorway
         self._started_at = time.monotonic()
         self._census = Census(0, 0, 0, {}, {})
@@ -64,27 +80,41 @@ class Vitals:
     @property
     def problem(self) -> str | None:
         """Why the broker cannot take messages."""
-        if (since := self._hub.journal.committing_since) and time.monotonic() - since > STALLED_S:
+        if self.cluster and (problem := self.cluster.problem):
+            return problem
+        if (hub := self.hub) is None:
+            return None
+        if (since := hub.journal.committing_since) and time.monotonic() - since > STALLED_S:
             return f"the disk has not finished a write in {STALLED_S:g} s"
-        return self._hub.disk.refusal if self._hub.disk.is_full else None
+        return hub.disk.refusal if hub.disk.is_full else None
 
-    def status(self) -> Status:
-        hub, doorway, census, meter = self._hub, self._doorway, self._take_census(), self._hub.meter
+    def at_the_door(self) -> Status:
+        """Without the core's figures."""
+        doorway = self._doorway
         return Status(
             version=__version__,
             uptime_s=int(time.monotonic() - self._started_at),
             problem=self.problem,
+            received_bytes=doorway.received_bytes,
+            sent_bytes=doorway.sent_bytes,
+            connections=len(doorway.channels),
+            max_connections_seen=doorway.most_channels,
+            refused_connections=dict(doorway.refusals),
+        )
+
+    def status(self) -> Status:
+        """Of this broker alone."""
+        if (hub := self.hub) is None:
+            return self.at_the_door()
+        census, meter = self._take_census(hub), hub.meter  # the census brings the drops up to date
+        return structs.replace(
+            self.at_the_door(),
             accepted=meter.accepted,
             refused=meter.refused,
             delivered=meter.delivered,
             dropped=meter.drops.total(),
             refusals={describe(code): count for code, count in meter.refusals.items()},
             drops=dict(meter.drops),
-            received_bytes=doorway.received_bytes,
-            sent_bytes=doorway.sent_bytes,
-            connections=len(doorway.channels),
-            max_connections_seen=doorway.most_channels,
-            refused_connections=dict(doorway.refusals),
             sessions=len(hub.sessions),
             groups=len(hub.groups),
             retained=hub.retained.count,
@@ -94,10 +124,13 @@ class Vitals:
             **structs.asdict(census),
         )
 
-    def _take_census(self) -> Census:
+    def overall(self) -> Status:
+        return self.cluster.widen(self.status()) if self.cluster else self.status()
+
+    def _take_census(self, hub: Hub) -> Census:
         if (began := time.monotonic()) < self._census_due_at:
             return self._census
-        sessions, groups = self._hub.sessions, self._hub.groups
+        sessions, groups = hub.sessions, hub.groups
         protocols = Counter(outlet.protocol for session in sessions if (outlet := session.outbox.outlet))
         self._census = Census(
             protocols.total(),

@@ -1,8 +1,9 @@
-"""MQTT over WebSocket: the handshake with its check of the origin, and then frames around an MqttAdapter."""
+"""MQTT over WebSocket: the handshake with its check of the origin, and then frames around an adapter."""
 
 import asyncio
 import ipaddress
 import socket
+from collections.abc import Callable
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
@@ -12,21 +13,21 @@ from wsproto.frame_protocol import CloseReason
 from wsproto.utilities import RemoteProtocolError
 
 from ..config.origins import normal_origin
-from ..logs import printable, quoted
+from ..logs import ThrottledLog, printable, quoted
 from ..security.trust import Objection
 from . import adapter
-from .adapter import House
+from .adapter import Link
 from .brake import Tally
 from .channel import Channel
-from .mqtt_adapter import MqttAdapter
+from .doorway import Adapter
 
 SUBPROTOCOL = "mqtt"  # [MQTT-6.0.0-4]
 
 
 class WebSocket:
-    """An Adapter to its channel, and a Link to the MqttAdapter within."""
+    """An Adapter to its channel, and a Link to the one within."""
 
-    def __init__(self, channel: Channel, house: House) -> None:
+    def __init__(self, channel: Channel, attend: Callable[[Link], Adapter], faults: ThrottledLog) -> None:
         self.visitor, self.opened_at = channel.visitor, channel.opened_at
         self.unread_bytes, self.note_admission, self.catch_up = (
             channel.unread_bytes,
@@ -35,9 +36,10 @@ class WebSocket:
         )
         self.pause_reading, self.resume_reading = channel.pause_reading, channel.resume_reading
         self._channel = channel
-        self._house = house
+        self._attend = attend
+        self._faults = faults
         self._socket = WSConnection(ConnectionType.SERVER)
-        self._inner: MqttAdapter | None = None
+        self._inner: Adapter | None = None
         self._close_code = CloseReason.NORMAL_CLOSURE
         self._is_done = False
         deadline = channel.opened_at + adapter.CONNECT_TIMEOUT_S
@@ -79,7 +81,7 @@ class WebSocket:
             self._close_code, cause = CloseReason.PROTOCOL_ERROR, printable(event.reason or "")
         else:
             return
-        self._house.faults.warning("closed the WebSocket of %s: %s", self.visitor.peer, cause)
+        self._faults.warning("closed the WebSocket of %s: %s", self.visitor.peer, cause)
 
     def _on_request(self, request: events.Request) -> None:
         origins = [value.decode("latin-1") for name, value in request.extra_headers if name == b"origin"]
@@ -92,7 +94,7 @@ class WebSocket:
             self._channel.write(
                 self._socket.send(events.AcceptConnection(SUBPROTOCOL if request.subprotocols else None))
             )
-            self._inner = MqttAdapter(self, self._house, " over WebSocket")
+            self._inner = self._attend(self)
 
     def _admits(self, origin: str, host: str) -> bool:
         """Browsers always name the page's origin. Other clients name none, or the address that they dial."""

@@ -15,8 +15,6 @@ from .member import Holder, Member
 
 class Groups:
     def __init__(self, services: Services, constraints: Constraints) -> None:
-        self.is_stopping = False
-        """The broker is ending the connections, so no delivery has failed."""
         self.notes = ThrottledLog("remarks on groups")
         self._services = services
         self._constraints = constraints
@@ -91,8 +89,9 @@ class Groups:
             member = Member(group, holder, options, self._services.quotas.default_prefetch)
             group.roster.members[member] = None
         member.options, member.has_left, member.partitions = options, False, None
-        group.durable |= holder.durable
-        if holder.outbox.outlet:
+        outlet = holder.outbox.outlet
+        group.durable |= holder.durable or bool(options.qos and outlet and outlet.remote)
+        if outlet:
             if group.durable and not options.qos:
                 self.notes.warning("%s is in %s at QoS 0, so what is sent to it and not handled is lost", member, group)
             self._enter(member, group)
@@ -112,7 +111,7 @@ class Groups:
     def depart(self, member: Member, *, is_blameless: bool) -> None:
         """For the end of its connection."""
         group = self._groups[member.group.name]
-        group.lose(member, is_blameless=is_blameless or self.is_stopping)
+        group.lose(member, is_blameless=is_blameless)
         del group.roster.present[member]
         member.holder.outbox.remove_share(member)
         if member.has_left:

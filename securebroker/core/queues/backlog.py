@@ -70,6 +70,11 @@ class Backlog:
     def __str__(self) -> str:
         return str(self.owner)
 
+    @property
+    def has_news(self) -> bool:
+        """Whether a connected owner has anything left to take."""
+        return bool(self._awake)
+
     def pump(self) -> None:
         self._pump()
 

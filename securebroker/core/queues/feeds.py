@@ -36,6 +36,8 @@ class Keeps(Enum):
     """What is queued for a subscription while nobody reads it."""
 
     NOTHING = auto()
+    ON_DEMAND = auto()
+    """Nothing so far. Its owner hears of each message at QoS 1 or 2, in time to ask for more."""
     BUFFERED = auto()
     """The lanes with buffer_qos0."""
     ALL = auto()
@@ -109,6 +111,9 @@ class Feeds:
     def __init__(self, streams: Streams, journal: Journal, constraints: Constraints, access: Access | None) -> None:
         self.on_change: Callable[[str], None] = lambda _: None
         """Hears of each filter whose subscriptions change."""
+        self.on_demand: Callable[[Subscription, Envelope], None] = lambda *_: None
+        """Hears of the first of the messages that a subscription with Keeps.ON_DEMAND is about to be given."""
+        self._on_demand_count = 0
         self._streams = streams
         self._journal = journal
         self._constraints = constraints
@@ -233,6 +238,7 @@ class Feeds:
         feed = subscription.feed
         feed.subscriptions[subscription] = None
         feed.keepers[subscription.keeps] += 1
+        self._on_demand_count += subscription.keeps is Keeps.ON_DEMAND
         if subscription.is_reading:
             feed.readers[subscription] = None
 
@@ -241,6 +247,7 @@ class Feeds:
         if subscription in feed.subscriptions:
             del feed.subscriptions[subscription]
             feed.keepers[subscription.keeps] -= 1
+            self._on_demand_count -= subscription.keeps is Keeps.ON_DEMAND
             feed.readers.pop(subscription, None)
 
     def _prune(self, feed: Feed) -> None:
@@ -302,6 +309,10 @@ class Feeds:
     # Streams
 
     def append(self, feeds: list[Feed], lane: Lane, messages: list[Envelope]) -> None:
+        if self._on_demand_count and messages[0].qos:
+            for subscription in [each for feed in feeds if feed.keepers[Keeps.ON_DEMAND] for each in feed.readers]:
+                if subscription.keeps is Keeps.ON_DEMAND:
+                    self.on_demand(subscription, messages[0])
         self._streams.append([feed.lanes.get(lane.name) or self.stream_for(feed, lane) for feed in feeds], messages)
 
     def stream_for(self, feed: Feed, lane: Lane) -> Stream:

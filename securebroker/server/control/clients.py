@@ -9,7 +9,6 @@ from ...core.session import Session
 from ...errors import ConfigError
 from ...logs import quoted
 from ...topics import filter_problem, has_wildcards
-from ..doorway import Doorway
 from ..vitals import Vitals
 from .desk import NoArguments, Operation
 
@@ -19,10 +18,9 @@ class Question(Struct, forbid_unknown_fields=True):
 
 
 class ClientOperations:
-    def __init__(self, hub: Hub, doorway: Doorway, vitals: Vitals) -> None:
+    def __init__(self, hub: Hub, vitals: Vitals) -> None:
         self._vitals = vitals
         self._dispatcher = hub.dispatcher
-        self._doorway = doorway
         self.table = {
             "status": Operation(NoArguments, self._status),
             "access/check": Operation(Question, self._check, is_public=True),
@@ -30,7 +28,7 @@ class ClientOperations:
         }
 
     async def _status(self, _: NoArguments, __: Session) -> dict[str, Any]:
-        return structs.asdict(self._vitals.status())
+        return structs.asdict(self._vitals.overall())
 
     async def _check(self, question: Question, asker: Session) -> dict[str, Any]:
         answer: dict[str, Any] = {"identity": asker.identity, "admin": asker.may_administer}
@@ -44,4 +42,4 @@ class ClientOperations:
         return answer | {verb: {"allowed": not no, "reason": no and no.reason} for verb, no in refusals.items()}
 
     async def _refused(self, _: NoArguments, __: Session) -> dict[str, Any]:
-        return {"counts": dict(self._doorway.refusals)}
+        return {"counts": self._vitals.overall().refused_connections}

@@ -132,7 +132,7 @@ def _row(queue: Queue, oldest: float | None, now: float) -> dict[str, Any]:
     taken = _taken(queue)
     waiting_bytes = sum(cursor.bytes for each in subscriptions for cursor in each.cursors.values())
     row = {
-        "durable": queue.durable,
+        "durable": queue.durable if isinstance(queue, Group) else queue.expiry_s != 0,
         "backlog": queue.queued,
         "bytes": waiting_bytes + sum(each.size for each in taken),
         "oldest_s": None if oldest is None else round(max(0, now - oldest), 3),

@@ -12,6 +12,7 @@ from ...core.hub import Hub
 from ...core.session import Session
 from ...errors import ConfigError
 from ...logs import log, quoted
+from ..vitals import Vitals
 from .desk import NoArguments, Operation
 
 PAGE_CLIENTS = 200
@@ -37,8 +38,9 @@ class Page(Selection):
 
 
 class SessionOperations:
-    def __init__(self, hub: Hub) -> None:
+    def __init__(self, hub: Hub, vitals: Vitals) -> None:
         self._hub = hub
+        self._vitals = vitals
         self.table = {
             "clients/list": Operation(Page, self._list),
             "clients/disconnect": Operation(Selection, self._disconnect),
@@ -53,7 +55,8 @@ class SessionOperations:
     async def _list(self, page: Page, asker: Session) -> dict[str, Any]:
         found, now = self._select(page, page.after), self._hub.clock()
         sessions = nlargest(page.top, found, _prominence) if page.top else list(islice(found, PAGE_CLIENTS))
-        rows = [_row(session, now) | {"is_asker": session is asker} for session in sessions]
+        name = cluster.name if (cluster := self._vitals.cluster) else None
+        rows = [_row(session, now, name) | {"is_asker": session is asker} for session in sessions]
         return {"clients": rows, "reached": sessions[-1].id if len(sessions) == PAGE_CLIENTS else None}
 
     def _targets(self, selection: Selection, admin: Session) -> list[Session]:
@@ -96,15 +99,16 @@ def _prominence(session: Session) -> tuple[bool, int]:
     return session.outbox.outlet is not None, session.id
 
 
-def _row(session: Session, now: float) -> dict[str, Any]:
+def _row(session: Session, now: float, name: str | None) -> dict[str, Any]:
     outlet = session.outbox.outlet
     return {
         "client_id": session.client_id,
         "identity": session.identity,
         "online": outlet is not None,
-        "durable": session.durable,
+        "durable": session.expiry_s != 0,
         "protocol": outlet and outlet.protocol,
         "peer": outlet and outlet.peer,
+        "broker": outlet and (outlet.remote.broker if outlet.remote else name),
         "since_s": round(outlet.age_s if outlet else max(0, now - (session.left_at or now)), 3),
         "subscriptions": sum(not options.has_ended for options in session.options.values()),
         "backlog": session.queued,

@@ -1,0 +1,57 @@
+"""What each broker leaves in the database for the others to show."""
+
+from collections import Counter
+from typing import Any
+
+import msgspec
+from msgspec import Struct, structs
+
+from ..vitals import Status
+
+_ADDED_UP = "received_bytes", "sent_bytes", "connections", "max_connections_seen"
+
+
+class Account(Struct):
+    name: str
+    status: Status
+    constraints: str
+    access: str
+    """Digests of its own files."""
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+    @staticmethod
+    def decode(report: bytes) -> "Account | None":
+        """None for a broker that has only just joined."""
+        try:
+            return msgspec.msgpack.decode(report, type=Account)
+        except msgspec.DecodeError:
+            return None
+
+
+def widened(status: Status, lead: Account, others: list[Account]) -> Status:
+    """The lead's `status`, for the whole cluster."""
+    accounts = [lead, *sorted(others, key=lambda account: account.name)]
+    refused = sum((Counter(account.status.refused_connections) for account in accounts), Counter[str]())
+    return structs.replace(
+        status,
+        refused_connections=dict(refused),
+        brokers=[_row(account, lead) for account in accounts],
+        **{name: sum(getattr(account.status, name) for account in accounts) for name in _ADDED_UP},
+    )
+
+
+def _row(account: Account, lead: Account) -> dict[str, Any]:
+    status = account.status
+    return {
+        "name": account.name,
+        "is_lead": account is lead,
+        "version": status.version,
+        "uptime_s": status.uptime_s,
+        "connections": status.connections,
+        "problem": status.problem,
+        "constraints": account.constraints,
+        "access": account.access,
+        "differs": [part for part in ("constraints", "access") if getattr(account, part) != getattr(lead, part)],
+    }

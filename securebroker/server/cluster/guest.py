@@ -1,0 +1,217 @@
+"""The lead's end of one connection that another broker has."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+from time import perf_counter
+from typing import Any, cast
+
+from msgspec import msgpack
+
+from ...errors import Rejected
+from ...security.trust import Objection
+from ..adapter import House
+from ..brake import Brake, Tally, Turns
+from ..channel import TURN_S
+from ..gate import Credentials
+from ..greeter import adapter_for
+from .events import Claim, Ended, How, LoggedIn, LogIn, Open, Report
+from .portable import Portable, PortableJson, PortableMqtt, Ticket
+
+OUTPUT_WINDOW_BYTES = 512 * 1024  # with this much that the client's socket has not taken, queued messages stay queued
+
+
+class Guest:
+    """The Link and the Caller of its adapter, and the Remote of its session."""
+
+    def __init__(
+        self,
+        opening: Open,
+        house: House,
+        turns: Turns,
+        seat: int,
+        on_news: "Callable[[Guest], None]",
+        send: Callable[[object], None],
+    ) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.number, self.peer, self.broker, self.seat = opening.number, opening.peer, opening.broker, seat
+        self.holder = f"{seat}/{opening.number}"
+        self.needs_login = opening.needs_login
+        objection = None if opening.objection is None else Objection("", opening.objection)
+        self.credentials = Credentials(opening.identity, objection=objection)
+        self.opened_at, self.held_until = self._loop.time() - opening.age_s, 0.0
+        self.stir = partial(on_news, self)
+        self.is_over = False
+        self._opening = opening
+        self._hub = house.hub
+        self._send = send
+        self._brake = Brake(turns)
+        self._input: deque[bytes | Ended] = deque()
+        self._output: list[list[bytes]] = []
+        self._received = self._consumed = self._settled = self._acknowledged = 0
+        self._written = self._taken = self._pauses = 0
+        self._awaited: int | None = None
+        """How much of the output the client's socket must have before any more is due."""
+        self._busy_s = 0.0
+        self._ticket: Ticket | None = None
+        self._ticket_sent: Ticket | None = None
+        self._login: asyncio.Future[LoggedIn] | None = None
+        self._is_admitted = self._is_flushed = False
+        house = replace(house, is_admin=self._is_admin)
+        self.adapter = cast(Portable[Any], adapter_for(house, self, opening.speech, PortableMqtt, PortableJson))
+
+    def _is_admin(self, _: Credentials) -> bool:
+        """Its own broker says so, unless that has overlooked the access rules which are in force here."""
+        return self._opening.is_admin and (self._opening.has_certificate or self._hub.dispatcher.access is None)
+
+    # What the host calls
+
+    def carry_on(self, claim: Claim) -> bool:
+        self._consumed = self._settled = claim.offset
+        self._received = claim.offset + len(claim.doubtful) + len(claim.fresh)
+        return self.adapter.carry_on(msgpack.decode(claim.ticket, type=Ticket), claim, self.holder)
+
+    def replay(self) -> None:
+        self.adapter.replay()
+        self._mark()
+
+    def receive(self, item: bytes | Ended) -> None:
+        if isinstance(item, Ended) and item.how is not How.HUNG_UP:
+            self._end(item)
+        else:
+            self._input.append(item)
+            self._go_on()
+
+    def note_taken(self, total: int) -> None:
+        was_congested, self._taken = self.congested, total
+        if was_congested:
+            self.adapter.drained()
+
+    def note_login(self, outcome: LoggedIn) -> None:
+        if self._login and not self._login.done():
+            self._login.set_result(outcome)
+
+    def lose(self) -> None:
+        """For the end of the link."""
+        self._input.clear()
+        self.adapter.hung_up()
+
+    def abandon(self) -> None:
+        self._input.clear()
+        self.adapter.abandon()
+
+    def report(self) -> Report:
+        output, self._output = list(map(b"".join, self._output)), []
+        ticket, standing = None, self.adapter.standing(self._acknowledged) if self._ticket else None
+        if self._ticket and self._ticket != self._ticket_sent:
+            ticket, self._ticket_sent = msgpack.encode(self._ticket), self._ticket
+        is_admitted, self._is_admitted = self._is_admitted, False
+        return Report(self.number, output, self._consumed, self._settled, ticket, standing, is_admitted, self.is_over)
+
+    # Input
+
+    def _go_on(self) -> None:
+        while self._input and not self._pauses:
+            began = perf_counter()
+            tally = self._take(self._input.popleft())
+            ended = perf_counter()
+            self._busy_s += ended - began
+            if tally and ((wait_s := self._brake.wait_after(tally, began, ended)) or self._busy_s > TURN_S):
+                self._busy_s, self.held_until = 0, self._loop.time() + wait_s
+                self.pause_reading()
+                self._loop.call_later(wait_s, self.resume_reading)
+
+    def _take(self, item: bytes | Ended) -> Tally | None:
+        if isinstance(item, Ended):
+            self._end(item)
+            return None
+        self._received += len(item)
+        tally = self.adapter.receive(item)
+        self._mark()
+        return tally
+
+    def _end(self, ending: Ended) -> None:
+        if ending.how is How.HUNG_UP:
+            self.adapter.hung_up()
+        elif ending.how is How.SHUT_DOWN:
+            self.adapter.shut_down()
+        else:
+            self.credentials.objection = Objection("", ending.cause)
+            self.adapter.expel(ending.cause)
+            self.adapter.hung_up()
+
+    def _mark(self) -> None:
+        """Settles the input so far in the very turn that the journal lets its answers go."""
+        adapter = self.adapter
+        whole = self._received - adapter.pending_bytes
+        self._hub.journal.after(partial(self._settle, self._received, whole, adapter.acknowledged, adapter.ticket()))
+
+    def _settle(self, consumed: int, settled: int, acknowledged: int, ticket: Ticket | None) -> None:
+        self._consumed, self._settled, self._acknowledged, self._ticket = consumed, settled, acknowledged, ticket
+        self.stir()
+
+    # What the adapter calls
+
+    @property
+    def visitor(self) -> "Guest":
+        return self
+
+    async def log_in(self, name: str | None, password: bytes | None) -> None:
+        """Raises Rejected."""
+        self._login = self._loop.create_future()
+        self._send(LogIn(self.number, name, password))
+        outcome = await self._login
+        if outcome.refusal:
+            raise Rejected(*outcome.refusal)
+        self.credentials.identity, self.needs_login = outcome.identity, False
+        self._loop.call_soon(self._mark)
+
+    def note_admission(self) -> None:
+        self._is_admitted = True
+
+    @property
+    def congested(self) -> bool:
+        return self._awaited is not None or self.unread_bytes() >= OUTPUT_WINDOW_BYTES
+
+    def unread_bytes(self) -> int:
+        return self._written - self._taken
+
+    def write(self, data: bytes) -> None:
+        if data and not self.is_over:
+            if self._is_flushed or not self._output:
+                self._is_flushed = False
+                self._output.append([])
+                self.stir()
+            self._output[-1].append(data)
+            self._written += len(data)
+
+    def flush(self) -> None:
+        self._is_flushed = True
+
+    def hand_to_kernel(self) -> bool:
+        self._awaited = self._awaited or self._written
+        if self._taken >= self._awaited:
+            self._awaited = None
+        return self._awaited is None
+
+    def probe_peer(self) -> None:
+        """The relay does."""
+
+    report_any_unsent = probe_peer
+
+    def pause_reading(self) -> None:
+        self._pauses += 1
+
+    def resume_reading(self) -> None:
+        self._pauses -= 1
+        self._loop.call_soon(self._go_on)
+
+    def catch_up(self) -> None:
+        while self._input:
+            self._take(self._input.popleft())
+
+    def close(self) -> None:
+        self.is_over = True
+        self.stir()

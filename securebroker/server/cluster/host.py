@@ -1,0 +1,106 @@
+"""The lead's end of the link to one broker, with a guest for each of that broker's clients."""
+
+from collections.abc import Callable
+
+from ..adapter import House
+from ..brake import Turns
+from .events import Claim, Ended, Farewell, FromFollower, Hello, Input, LoggedIn, Open, Report, Taken, Welcome
+from .guest import Guest
+from .wire import Wire
+
+
+class Host:
+    """It holds what the follower says until `serve`."""
+
+    def __init__(self, turns: Turns, has_lease: Callable[[], bool]) -> None:
+        self.wire: Wire[FromFollower] = Wire(FromFollower, self._on_event, has_lease)
+        self.wire.gather = self._reports
+        self.seat = 0
+        self.is_own = False
+        """The lead's link to itself. Those clients would not outlast it."""
+        self.has_spoken = False
+        self._turns = turns
+        self._house: House | None = None
+        self._guests: dict[int, Guest] = {}
+        self._stirred: dict[Guest, None] = {}
+        self._claims: list[Claim] = []
+        self._early: list[FromFollower] = []
+        self._is_parting = False
+
+    def carry_over(self, house: House) -> None:
+        """Gives back their sessions to the connections that the last lead served."""
+        claims, self._claims = self._claims, []
+        for claim in claims:
+            if not self._add(claim.opening, house).carry_on(claim):
+                self._guests.pop(claim.opening.number).abandon()
+                self._refuse(claim)
+
+    def serve(self, house: House, safeguards: set[str]) -> None:
+        self._house = house
+        self.wire.send(Welcome(safeguards))
+        for guest in list(self._guests.values()):
+            guest.replay()
+        early, self._early = self._early, []
+        for event in early:
+            self._on_event(event)
+
+    def _refuse(self, claim: Claim) -> None:
+        self.wire.send(Report(claim.opening.number, [], claim.offset, claim.offset, None, None, False, is_over=True))
+
+    def _on_event(self, event: FromFollower) -> None:
+        if isinstance(event, Hello) and self._house:  # too late: their wills are out, and they may have missed messages
+            for claim in event.claims:
+                self._refuse(claim)
+        elif isinstance(event, Hello):
+            self.has_spoken, self._claims = True, event.claims
+        elif self._house is None:
+            self._early.append(event)
+        elif self._is_parting:
+            return
+        elif isinstance(event, Open):
+            self._add(event, self._house)
+        elif guest := self._guests.get(event.number):
+            match event:
+                case Input():
+                    guest.receive(event.data)
+                case Taken():
+                    guest.note_taken(event.total)
+                case LoggedIn():
+                    guest.note_login(event)
+                case Ended():
+                    guest.receive(event)
+
+    def _add(self, opening: Open, house: House) -> Guest:
+        guest = Guest(opening, house, self._turns, self.seat, self._note_news, self.wire.send)
+        guest.adapter.remote = None if self.is_own else guest
+        self._guests[opening.number] = guest
+        return guest
+
+    def _note_news(self, guest: Guest) -> None:
+        self._stirred[guest] = None
+        self.wire.flush_soon()
+
+    def _reports(self) -> list[Report]:
+        stirred, self._stirred = self._stirred, {}
+        for guest in stirred:
+            if guest.is_over:
+                self._guests.pop(guest.number, None)
+        return [guest.report() for guest in stirred]
+
+    def lose(self) -> None:
+        """For the end of the link, which ends every connection on it."""
+        for guest in () if self._is_parting else list(self._guests.values()):
+            guest.lose()
+
+    def part(self) -> None:
+        """For when the lead stops. The other brokers' clients keep their sessions, for the next."""
+        self._is_parting = True
+        for guest in list(self._guests.values()):
+            if self.is_own:
+                guest.adapter.shut_down()
+            guest.abandon()
+
+    def take_leave(self) -> None:
+        """After the last commit."""
+        self.wire.flush()
+        self.wire.send(Farewell())

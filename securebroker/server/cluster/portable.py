@@ -1,0 +1,146 @@
+"""Adapters for the clients of other brokers, whose connections the next lead can carry on."""
+
+from abc import abstractmethod
+from typing import TypeVar
+
+from msgspec import Struct, field, structs
+
+from ...core.delivery import Flight
+from ...core.session import Session
+from ...mqtt import packets as mqtt
+from ...mqtt.encode import encode
+from ..adapter import BaseAdapter
+from ..json_adapter import JsonAdapter
+from ..json_wire import Parsed
+from ..mqtt_adapter import MqttAdapter
+from .events import Claim, Standing
+
+R = TypeVar("R")
+
+
+class Ticket(Struct):
+    """What the store does not know of a connection."""
+
+    client_id: str
+    keep_alive_s: int
+    groups: list[str]
+    """Those that count it as present."""
+    connect: bytes = b""
+    """For MQTT, the CONNECT without its login and its will."""
+    aliases: dict[int, str] = field(default_factory=dict)
+
+
+class Portable(BaseAdapter[R]):
+    acknowledged = _sent = 0
+    """Deliveries at QoS 1, for a protocol whose clients acknowledge them."""
+    _keep_alive_s: int
+    _unanswered: list[R]
+
+    @property
+    @abstractmethod
+    def pending_bytes(self) -> int:
+        """Input that is not a whole request yet."""
+
+    @abstractmethod
+    def _recover(self, ticket: Ticket, claim: Claim) -> list[R] | None:
+        """The unanswered requests that are to be carried out. None if it is not safe to go on."""
+
+    def ticket(self) -> Ticket | None:
+        """None if another lead could not start from here. Held publishes are answered out of turn."""
+        if not self._connected or (self._session.identity, self._session.client_id) in self._hub.waiting.lines:
+            return None
+        return Ticket(self._session.client_id, self._keep_alive_s, self._session.present_in)
+
+    def standing(self, acknowledged: int) -> Standing | None:
+        """None if the client would miss something under another lead, and so must know that its session is over."""
+        if not (self._connected and self.remote) or self._session.is_at_risk:
+            return None
+        return Standing(self._session.outbox.window.sequence, self._sent - acknowledged)
+
+    def carry_on(self, ticket: Ticket, claim: Claim, holder: str) -> bool:
+        """Takes the connection's session again, if it can. `replay` is to follow."""
+        if (unanswered := self._recover(ticket, claim)) is None:
+            return False
+        key = self._visitor.credentials.identity, ticket.client_id
+        if session := self._hub.sessions.carry_over(key, holder, self, ticket.groups):
+            # Not every delivery at QoS 1 is saved, and a late acknowledgement must not be taken for another's.
+            session.outbox.window.sequence = max(session.outbox.window.sequence, claim.standing.sequence)
+            self._unanswered, self._sent = unanswered, claim.standing.unacknowledged
+            self._begin(session, ticket.keep_alive_s)
+        return session is not None
+
+    def replay(self) -> None:
+        unanswered, self._unanswered = self._unanswered, []
+        self._take(unanswered)
+
+    def abandon(self) -> None:
+        """Takes no more input, and leaves the session as it is, for the next lead."""
+        self._ended = True
+        self._timer.cancel()
+        if self._login:
+            self._login.cancel()
+
+    def _begin(self, session: Session, keep_alive_s: int) -> None:
+        self._keep_alive_s = keep_alive_s
+        super()._begin(session, keep_alive_s)
+
+
+class PortableMqtt(Portable[mqtt.Packet], MqttAdapter):
+    _connect: bytes
+
+    @property
+    def pending_bytes(self) -> int:
+        return self._decoder.pending_bytes
+
+    def ticket(self) -> Ticket | None:
+        if ticket := super().ticket():
+            ticket.connect, ticket.aliases = self._connect, dict(self._publishing.aliases)
+        return ticket
+
+    def carry_on(self, ticket: Ticket, claim: Claim, holder: str) -> bool:
+        if is_carried_on := super().carry_on(ticket, claim, holder):
+            self._publishing.aliases = ticket.aliases
+        return is_carried_on
+
+    def _recover(self, ticket: Ticket, claim: Claim) -> list[mqtt.Packet] | None:
+        [connect] = self._decoder.feed(ticket.connect)
+        assert isinstance(connect, mqtt.Connect)
+        self._heed(connect)
+        requests = []
+        for packet in self._decoder.feed(claim.doubtful):
+            if not isinstance(packet, mqtt.Publish) or packet.qos:  # QoS 0 is at most once
+                requests.append(packet)
+            elif packet.topic and packet.properties.topic_alias:
+                return None
+        requests += self._decoder.feed(claim.fresh)
+        # What the client still holds comes again: in a group maybe to another member, and else on top of its window.
+        held = claim.standing.unacknowledged - sum(isinstance(packet, mqtt.PubAck) for packet in requests)
+        if held > 0 and (ticket.groups or held + self._hub.quotas.max_in_flight > self.window):
+            return None
+        return requests
+
+    def _heed(self, connect: mqtt.Connect) -> None:
+        self._connect = encode(structs.replace(connect, username=None, password=None, will=None), connect.version)
+        super()._heed(connect)
+
+    def send_flights(self, flights: list[Flight]) -> list[Flight]:
+        too_large = super().send_flights(flights)
+        self._sent += [flight.qos for flight in flights].count(1) - [flight.qos for flight in too_large].count(1)
+        return too_large
+
+    def _on_pubacks(self, packets: list[mqtt.PubAck]) -> None:
+        self.acknowledged += len(packets)
+        super()._on_pubacks(packets)
+
+
+class PortableJson(Portable[Parsed], JsonAdapter):
+    @property
+    def pending_bytes(self) -> int:
+        return self._framing.pending_bytes
+
+    def _recover(self, ticket: Ticket, claim: Claim) -> list[Parsed]:
+        self._framing.split(self._framing.wrap({}))  # in place of the CONNECT, which has a lower limit
+        self._connected = True  # or only the first request would be read
+        requests = self._decode(claim.doubtful + claim.fresh)
+        self._connected = False
+        return requests

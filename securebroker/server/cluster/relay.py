@@ -1,0 +1,157 @@
+"""One client of a follower, whose requests the lead carries out."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol, cast
+
+from ...errors import Rejected
+from ..adapter import Link
+from ..brake import Tally
+from ..greeter import Speech
+from ..json_adapter import Socket
+from .events import Claim, Ended, How, Input, LoggedIn, LogIn, Open, Report, Standing, Taken
+from .guest import OUTPUT_WINDOW_BYTES
+
+INPUT_WINDOW_BYTES = 256 * 1024  # a client is not read while the lead has this much of its input to deal with
+
+
+class Uplink(Protocol):
+    def send(self, event: object) -> None: ...
+
+
+class Relay:
+    """An Adapter that understands nothing of what it passes on."""
+
+    def __init__(
+        self, link: Link, speech: Speech, describe: Callable[[], Open], on_close: Callable[[], object]
+    ) -> None:
+        self._link = link
+        self._socket = cast(Socket, link) if speech.is_json else None
+        self._describe = describe
+        self._on_close = on_close
+        self._number = describe().number
+        self._uplink: Uplink | None = None
+        self._unsettled = bytearray()
+        """The window, and at most one packet that the lead has only a part of."""
+        self._settled = self._consumed = self._forwarded = 0
+        """Offsets in the input. No lead has seen what lies beyond the last."""
+        self._written = self._reported = 0
+        self._ticket = b""
+        self._standing: Standing | None = None
+        self._ending: Ended | None = None
+        self._login: asyncio.Task[None] | None = None
+        self._is_paused = self._was_opened = False
+        if self._socket:
+            self._socket.probe_peer()
+            self._socket.report_any_unsent()
+
+    @property
+    def _received(self) -> int:
+        return self._settled + len(self._unsettled)
+
+    # What the channel calls
+
+    def receive(self, data: bytes) -> Tally:
+        if not self._ending:
+            self._unsettled += data
+            if self._uplink:
+                self._uplink.send(Input(self._number, data))
+                self._forwarded = self._received
+            self._regulate()
+        return Tally()
+
+    def drained(self) -> None:
+        if self._uplink and self._written > self._reported:
+            self._reported = self._written
+            self._uplink.send(Taken(self._number, self._written))
+
+    def hung_up(self) -> None:
+        self._end(Ended(self._number, How.HUNG_UP))
+
+    def shut_down(self) -> None:
+        self._end(Ended(self._number, How.SHUT_DOWN))
+
+    def expel(self, cause: str) -> None:
+        self._end(Ended(self._number, How.EXPELLED, cause))
+
+    def _end(self, ending: Ended) -> None:
+        if self._ending and ending.how is How.HUNG_UP:
+            return
+        self._ending = ending
+        if self._uplink:
+            self._uplink.send(ending)
+        elif ending.how is not How.HUNG_UP:  # a client that has left may still have a goodbye for the next lead
+            self.close()
+
+    # What the follower calls
+
+    def claim(self) -> Claim | None:
+        """For a new lead, if an earlier one has served this connection."""
+        if self._standing is None:
+            return None
+        data, seen = bytes(self._unsettled), self._forwarded - self._settled
+        return Claim(self._describe(), self._ticket, self._standing, self._settled, data[:seen], data[seen:])
+
+    def link_to(self, uplink: Uplink) -> None:
+        """After any claim."""
+        if not self._was_opened:
+            uplink.send(self._describe())
+            if self._unsettled:
+                uplink.send(Input(self._number, bytes(self._unsettled)))
+        if self._ending:
+            uplink.send(self._ending)
+        self._uplink, self._was_opened, self._forwarded = uplink, True, self._received
+        self._written = self._reported = 0
+
+    def unlink(self, *, is_certain: bool) -> None:
+        """With `is_certain`, the lead has acted on nothing that is unsettled."""
+        self._uplink = None
+        if is_certain:
+            self._forwarded = self._settled
+        if self._standing is None or (self._ending and self._ending.how is not How.HUNG_UP):
+            self.close()
+
+    def heed(self, report: Report) -> None:
+        del self._unsettled[: report.settled - self._settled]
+        self._settled, self._consumed, self._standing = report.settled, report.consumed, report.standing
+        self._ticket = report.ticket or self._ticket
+        if report.is_admitted:
+            self._link.note_admission()
+        self._write(report.output)
+        self.close() if report.is_over else self._regulate()
+
+    def _write(self, pieces: list[bytes]) -> None:
+        for piece in pieces:
+            self._written += len(piece)
+            self._link.write(piece)
+            if self._socket:
+                self._socket.flush()
+        if self._socket:
+            if self._socket.hand_to_kernel():
+                self.drained()
+        elif self._written - self._reported >= OUTPUT_WINDOW_BYTES // 4 and not self._link.congested:
+            self.drained()
+
+    def _regulate(self) -> None:
+        if (is_full := self._received - self._consumed >= INPUT_WINDOW_BYTES) != self._is_paused:
+            self._is_paused = is_full
+            (self._link.pause_reading if is_full else self._link.resume_reading)()
+
+    def log_in(self, request: LogIn) -> None:
+        async def check() -> None:
+            visitor, refusal = self._link.visitor, None
+            try:
+                await visitor.log_in(request.name, request.password)
+            except Rejected as error:
+                refusal = error.reason, error.code
+            if self._uplink:
+                self._uplink.send(LoggedIn(self._number, visitor.credentials.identity, refusal))
+
+        self._login = asyncio.get_running_loop().create_task(check())
+
+    def close(self) -> None:
+        self._uplink, self._ending = None, Ended(self._number, How.HUNG_UP)
+        if self._login:
+            self._login.cancel()
+        self._on_close()
+        self._link.close()

@@ -1,0 +1,199 @@
+"""Faults under traffic at QoS 1 and 2, with a sticky group whose members are at three brokers."""
+
+import threading
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import paho.mqtt.client as paho
+import pytest
+from support.cluster import Cluster
+from support.postgres import Postgres
+from support.waiting import wait_until
+
+from securebroker import Client, Timeout
+
+RULES = "orders/# {\n key=level:2\n max_deliveries=unlimited\n}"
+KEYS, BURST = 5, 20  # of each publisher
+MAX_OUTAGE_S = 15
+
+
+class Traffic:
+    """Every broker has a publisher at each QoS, a member of the group and a reader. They fail over as they must."""
+
+    def __init__(self, cluster, cleanup):
+        self.acknowledged = {}
+        """By publisher, how many."""
+        self.handled, self.read = defaultdict(list), defaultdict(list)
+        """The numbers that the group has had, by topic; and that the readers have, by reader and publisher."""
+        self._silences, self._heard_at = {}, {}
+        self._publishing, self._reading = threading.Event(), threading.Event()
+        urls, self._readers, self._publishers = [member.url for member in cluster.members], [], []
+        clients = {}
+        for n, member in enumerate(cluster.members):
+            for role in "reader", "member", "qos1", "qos2":
+                client = Client(urls[n:] + urls[:n], session=f"{role}-{n}", timeout=60)
+                clients[role, n] = cleanup.enter_context(client)
+            cleanup.callback(self._follow_with_paho(member, n).loop_stop)
+        threads = cleanup.enter_context(ThreadPoolExecutor(len(clients)))
+        cleanup.callback(self._reading.set), cleanup.callback(self._publishing.set)
+        for (role, n), client in sorted(clients.items(), key=lambda item: item[0][0].startswith("qos")):
+            if role == "reader":
+                self._readers.append(threads.submit(self._read, n, client.subscribe("orders/#", qos=2)))
+            elif role == "member":
+                self._readers.append(threads.submit(self._work, client.subscribe("orders/#", group="billing")))
+            else:
+                self._publishers.append(threads.submit(self._publish, f"{role}-{n}", client, int(role[-1])))
+        self.flow()
+
+    def _follow_with_paho(self, member, n):
+        """It has only this broker, and stays in the group for as long as that lets it."""
+        client = paho.Client(paho.CallbackAPIVersion.VERSION2, f"paho-{n}")
+        client.on_connect = lambda *_: client.subscribe("$share/billing/orders/#", 1)
+        client.on_message = lambda _, __, message: self.handled[message.topic].append(int(message.payload))
+        client.connect("127.0.0.1", member.port)
+        client.loop_start()
+        return client
+
+    def _publish(self, name, client, qos):
+        self.acknowledged[name] = 0
+        while not self._publishing.wait(0.05):
+            numbers = range(self.acknowledged[name], self.acknowledged[name] + BURST)
+            results = client.publish_many(((f"orders/{name}.{n % KEYS}", str(n)) for n in numbers), qos=qos)
+            assert [result.error for result in results] == [None] * BURST
+            self.acknowledged[name] += BURST
+            self._note(name)
+
+    def _messages(self, subscription):
+        while not self._reading.is_set():
+            with suppress(Timeout):
+                yield (message := subscription.get(0.1))
+                message.ack()
+
+    def _read(self, n, subscription):
+        for message in self._messages(subscription):
+            self.read[n, message.topic.removeprefix("orders/").partition(".")[0]].append(int(message.text))
+            self._note(f"reader-{n}")
+
+    def _work(self, subscription):
+        for message in self._messages(subscription):
+            self.handled[message.topic].append(int(message.text))
+
+    def _note(self, name):
+        now = time.monotonic()
+        self._silences[name] = max(self._silences.get(name, 0), now - self._heard_at.get(name, now))
+        self._heard_at[name] = now
+
+    def _has_arrived(self, counts):
+        for job in self._readers + self._publishers:
+            assert not (job.done() and job.exception()), job.exception()
+        return all(
+            all(count - 1 in self.read[n, name] for n in range(3))
+            and all(last in self.handled[f"orders/{name}.{last % KEYS}"] for last in range(count - KEYS, count))
+            for name, count in counts.items()
+        )
+
+    def flow(self):
+        """Returns once more messages of every publisher have gone all the way."""
+        wait_until(lambda: len(self.acknowledged) == len(self._publishers), "the publishers to start")
+        counts = {name: count + 3 * BURST for name, count in self.acknowledged.items()}
+        wait_until(lambda: self._has_arrived(counts), "traffic to flow")
+
+    def check(self):
+        self.flow()
+        self._publishing.set()
+        for publisher in self._publishers:
+            publisher.result()
+        wait_until(lambda: self._has_arrived(self.acknowledged), "the last messages")
+        for name, count in self.acknowledged.items():
+            for n in range(3):
+                numbers = self.read[n, name]
+                assert (numbers if name.startswith("qos2") else _firsts(numbers)) == list(range(count)), (n, name)
+            for key in range(KEYS):
+                assert _firsts(self.handled[f"orders/{name}.{key}"]) == list(range(key, count, KEYS)), (name, key)
+        print("longest silences:", {name: round(s, 1) for name, s in sorted(self._silences.items())})
+        assert max(self._silences.values()) < MAX_OUTAGE_S
+
+
+def _firsts(numbers):
+    """QoS 1 may repeat itself."""
+    return list(dict.fromkeys(numbers))
+
+
+@pytest.fixture
+def cluster(cleanup, tmp_path, database_url):
+    return Cluster(cleanup, tmp_path, database_url, RULES)
+
+
+@pytest.fixture(params=["lead", "follower"])
+def victim(request, cluster):
+    return cluster.lead if request.param == "lead" else cluster.followers[0]
+
+
+def test_killed_broker(cluster, victim, cleanup):
+    traffic = Traffic(cluster, cleanup)
+    victim.kill()
+    traffic.check()
+
+
+def test_broker_that_is_frozen_past_its_lease_and_woken(cluster, victim, cleanup):
+    traffic = Traffic(cluster, cleanup)
+    victim.freeze()
+    traffic.flow()
+    victim.wake()
+    wait_until(lambda: "lease is over" in victim.log and victim.is_healthy, "it to come back")
+    traffic.check()
+
+
+def test_broker_that_is_cut_off_from_the_database(cluster, victim, cleanup, connect):
+    traffic, bystander = Traffic(cluster, cleanup), connect(victim)
+    victim.cable.cut()
+    assert bystander.read() is None
+    assert not victim.is_healthy
+    traffic.flow()
+    victim.cable.mend()
+    wait_until(lambda: victim.is_healthy, "it to come back")
+    traffic.check()
+
+
+def test_rolling_restart(cluster, cleanup):
+    traffic = Traffic(cluster, cleanup)
+    for _ in range(2):
+        cluster.replace_lead("stop")
+        traffic.flow()
+    traffic.check()
+
+
+def test_commits_whose_answers_are_lost(cluster, cleanup):
+    traffic = Traffic(cluster, cleanup)
+    for _ in range(5):
+        assert cluster.lead.cable.lose_answer(b"orders/qos2").wait(MAX_OUTAGE_S)
+        traffic.flow()
+    traffic.check()
+
+
+@pytest.mark.parametrize("outlasts_leases", [False, True])
+def test_crash_and_restart_of_the_database(cleanup, tmp_path, outlasts_leases):
+    server = cleanup.enter_context(Postgres())
+    cluster = Cluster(cleanup, tmp_path, server.url(), RULES)
+    traffic = Traffic(cluster, cleanup)
+    server.stop("immediate")
+    wait_until(lambda: not any(member.is_healthy for member in cluster.members), "/healthz to fail")
+    acknowledged = dict(traffic.acknowledged)
+    if outlasts_leases:
+        wait_until(lambda: all("lease is over" in member.log for member in cluster.members), "the leases to end")
+    assert all(count - acknowledged[name] <= BURST for name, count in traffic.acknowledged.items())
+    server.start()
+    traffic.check()
+    wait_until(lambda: all(member.is_healthy for member in cluster.members), "every broker to come back")
+
+
+def test_promotion_of_a_synchronous_standby(cleanup, tmp_path):
+    primary = cleanup.enter_context(Postgres())
+    standby = primary.standby()
+    cluster = Cluster(cleanup, tmp_path, primary.url(), RULES, spares=[standby.port])
+    traffic = Traffic(cluster, cleanup)
+    primary.stop("immediate")
+    standby.promote()
+    traffic.check()

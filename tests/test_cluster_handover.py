@@ -1,0 +1,134 @@
+"""What becomes of the connections at the other brokers when the lead changes."""
+
+from contextlib import closing
+
+import pytest
+from support.cluster import Cluster
+from support.jsonclient import JsonClient
+from support.raw import props
+from support.waiting import wait_until
+
+from securebroker.mqtt import packets as mqtt
+from securebroker.mqtt.encode import encode
+
+
+@pytest.fixture
+def cluster(cleanup, tmp_path, database_url):
+    return Cluster(cleanup, tmp_path, database_url, "slow { rate=1/h }")
+
+
+@pytest.mark.parametrize("how", ["kill", "stop"])
+def test_clients_of_the_others_stay_connected_and_only_the_leads_wills_go_out(cluster, connect, cleanup, how):
+    def with_will(broker, name, **options):
+        return connect(broker, name, will=mqtt.Will("wills", name.encode(), 1), **options)
+
+    with_will(cluster.lead, "clean"), with_will(cluster.lead, "durable", durable=True)
+    watchers = [with_will(each, f"watcher-{qos}") for qos, each in enumerate(cluster.followers)]
+    for qos, watcher in enumerate(watchers):
+        watcher.subscribe("wills", qos)
+    readers = [cleanup.enter_context(closing(JsonClient(each.port))) for each in cluster.followers]
+    for number, reader in enumerate(readers):
+        reader.ask("CONNECT", user=f"reader-{number}"), reader.ask("SUBSCRIBE", topic="news")
+    talker = connect(cluster.followers[0], version=mqtt.V311)
+    cluster.replace_lead(how)
+    for watcher in watchers:
+        assert set(watcher.payloads(2)) == {b"clean", b"durable"}
+    talker.publish("news", b"still here")
+    assert [reader.read()["message"] for reader in readers] == ["still here"] * 2
+    watchers[0].vanish()
+    assert b"watcher-0" in iter(lambda: watchers[1].receive().payload, None)
+    watchers[1].assert_quiet()
+
+
+def test_wills_of_a_dead_follower_go_out_once(cluster, connect):
+    doomed, other = cluster.followers
+    connect(doomed, will=mqtt.Will("wills", b"gone", 1))
+    (watcher := connect(other)).subscribe("wills")
+    doomed.kill()
+    assert watcher.receive().payload == b"gone"
+    watcher.assert_quiet()
+
+
+def test_what_clients_say_to_a_frozen_lead_is_answered_by_the_next(cluster, connect):
+    here, there = cluster.followers
+    (reader := connect(there)).subscribe("t", 2)
+    (writer := connect(here)).publish("t", b"named", topic_alias=1)
+    leaver = connect(here, will=mqtt.Will("t", b"will", 1))
+    reader.receive()
+    reader.assert_quiet()
+    (old := cluster.lead).freeze()
+    split = encode(mqtt.Publish("", b"two", 2, packet_id=2, properties=props(topic_alias=1)), mqtt.V5)
+    writer.send(mqtt.Publish("t", b"at most once"), mqtt.Publish("t", b"one", 1, packet_id=1), split[:5])
+    leaver.send(mqtt.Disconnect())
+    leaver.sock.close()
+    cluster.replace_lead("freeze")
+    writer.send(split[5:])
+    assert (writer.expect(mqtt.PubAck).packet_id, writer.expect(mqtt.PubRec).packet_id) == (1, 2)
+    old.wake()
+    wait_until(lambda: "following the lead" in old.log, "the old lead to follow")
+    payloads = reader.payloads(2)
+    assert [each for each in payloads + reader.payloads(b"named" in payloads) if each != b"named"] == [b"one", b"two"]
+    reader.assert_quiet()
+
+
+def test_clean_subscriber_gets_what_another_broker_acknowledged_for_it(cluster, connect):
+    (reader := connect(cluster.followers[0], receive_maximum=1)).subscribe("t", 2)
+    writer = connect(cluster.followers[1])
+    for payload in b"one", b"two", b"three":
+        writer.publish("t", payload, 2)
+    first = reader.expect(mqtt.Publish)
+    cluster.lead.kill()
+    reader.send(mqtt.PubRec(first.packet_id))
+    reader.send(mqtt.PubComp(reader.expect(mqtt.PubRel).packet_id))
+    assert [first.payload, *reader.payloads(2)] == [b"one", b"two", b"three"]
+
+
+def test_connection_that_could_miss_a_message_is_closed_instead(cluster, connect):
+    here, there = cluster.followers
+    unstored, holder = connect(here, receive_maximum=1), connect(here, "holder", durable=True)
+    unstored.subscribe("near"), holder.subscribe("$share/g/far")
+    (held_up := connect(there)).publish("slow")
+    held_up.send(mqtt.Publish("slow", b"waits", 1, packet_id=9))
+    held_up.assert_quiet()
+    connect(here).publish_many("near", [b"one", b"two"])
+    connect(there).publish("far", b"in hand")
+    unstored.expect(mqtt.Publish), holder.expect(mqtt.Publish)
+    cluster.lead.kill()
+    assert (unstored.read(), held_up.read(), holder.read()) == (None, None, None)
+    assert connect(there, "holder", durable=True).receive().payload == b"in hand"
+
+
+def test_delivery_in_hand_comes_again_and_its_identifier_goes_to_no_other(cluster, connect):
+    here, there = cluster.followers
+    (reader := connect(here, "reader", durable=True)).subscribe("t")
+    (writer := connect(there)).publish("t", b"one")
+    first = reader.expect(mqtt.Publish)
+    cluster.lead.kill()
+    writer.publish("t", b"two")
+    again, later = reader.expect(mqtt.Publish), reader.expect(mqtt.Publish)
+    assert (again.payload, later.payload) == (b"one", b"two")
+    assert first.packet_id != later.packet_id
+    assert again.packet_id != first.packet_id or again.dup
+
+
+def test_broker_that_sleeps_through_the_change_loses_its_clients(cluster, connect):
+    sleeper, other = cluster.followers
+    (stale := connect(sleeper, "c", durable=True, will=mqtt.Will("wills", b"c", 1))).subscribe("t")
+    (watcher := connect(other)).subscribe("wills")
+    sleeper.freeze()
+    cluster.replace_lead("stop")
+    assert watcher.receive().payload == b"c"
+    fresh = connect(other, "c", durable=True)
+    sleeper.wake()
+    assert stale.read() is None
+    connect(other).publish("t", b"for the owner")
+    assert fresh.receive().payload == b"for the owner"
+
+
+def test_woken_lead_acknowledges_nothing(cluster, connect, leave):
+    writer = connect(old := cluster.lead)
+    cluster.replace_lead("freeze")
+    leave(cluster.lead, "away", "t")
+    writer.send(mqtt.Publish("t", b"the old lead knows of no subscriber", 1, packet_id=1))
+    old.wake()
+    assert writer.read() is None
