@@ -137,6 +137,18 @@ def test_frozen_broker_is_left_within_about_ten_seconds(launch, broker):
         assert 7 < time.monotonic() - began < 13
 
 
+def test_session_outlives_a_frozen_lead_and_its_thaw(launch, database_url):
+    lead, relay = (launch("TCPListener", "-p", 0, "--data", database_url) for _ in range(2))
+    with Client([lead.url, relay.url], session="s") as me:
+        messages = me.subscribe("t", qos=2)
+        for number in signal.SIGSTOP, signal.SIGCONT:
+            lead.process.send_signal(number)
+            me.publish("t", number.name, qos=2)
+            (message := messages.get(PATIENCE_S)).ack()
+            assert message.text == number.name
+        assert me.session_present
+
+
 def test_publisher_that_is_held_back_stays(start, leave, hurried, caplog):
     leave(broker := start(rules("t", overflow="block", max_queued=1), max_held_bytes=1))
     with Client([broker.url, absent()]) as me:

@@ -1,0 +1,138 @@
+"""`--workers`: several broker processes on one port, and their supervisor."""
+
+import json
+import os
+import re
+import signal
+import socket
+from contextlib import suppress
+from http.client import HTTPConnection
+from pathlib import Path
+
+import pytest
+from support.postgres import PASSWORD
+from support.programs import BrokerProcess, free_port
+from support.raw import Raw
+from support.waiting import PATIENCE_S, wait_until
+
+from securebroker.mqtt.packets import V5
+
+UNIX_LISTENER = """
+import socket
+from securebroker import Listener
+
+class Unix(Listener):
+    def bind(self):
+        sock = socket.socket(socket.AF_UNIX)
+        sock.bind("broker.sock")
+        return sock
+"""
+
+
+@pytest.fixture
+def crew(tmp_path, database_url, cleanup):
+    """Starts a supervisor of two workers, and waits for both."""
+
+    def crew(*switches):
+        Path("constraints.ini").touch()
+        crew = BrokerProcess(tmp_path, "TCPListener", "-p", 0, "--data", database_url, "--workers", 2, *switches)
+        cleanup.callback(wait_until, lambda: not any(map(is_running, pids(crew))), "the workers to end")
+        cleanup.callback(crew.kill)
+        wait_until(lambda: "all 2 workers are ready" in crew.log, "the workers to start")
+        crew.port = int(re.search(r"listening on 127.0.0.1:(\d+)", crew.log)[1])
+        crew.url = f"mqtt://127.0.0.1:{crew.port}"
+        return crew
+
+    return crew
+
+
+def pids(crew, worker=r"\d"):
+    return [int(pid) for pid in re.findall(rf"worker {worker} is process (\d+)", crew.log)]
+
+
+def is_running(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    return False
+
+
+def test_workers_share_a_port_and_their_messages(crew, connect, admin_of):
+    crew, readers = crew(), []
+    admin = admin_of(crew)
+
+    def add_reader():
+        (reader := connect(crew)).subscribe("t")
+        readers.append(reader)
+        return len({row["broker"] for row in admin.rows("clients/list", "clients") if not row["is_asker"]}) == 2
+
+    wait_until(add_reader, "a reader on each worker")
+    connect(crew).publish("t", b"hello")
+    assert {reader.receive().payload for reader in readers} == {b"hello"}
+    assert all(f"worker {n}: listening on 127.0.0.1:{crew.port}" in crew.log for n in range(2))
+    assert not any(PASSWORD in Path(f"/proc/{pid}/cmdline").read_text() for pid in pids(crew))
+    assert PASSWORD not in crew.log
+    with pytest.raises(OSError, match="in use"):
+        socket.create_server(("127.0.0.1", crew.port), reuse_port=True)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_signal_stops_all_cleanly(crew, number):
+    (crew := crew("--log-format", "json")).process.send_signal(number)
+    assert crew.process.wait(PATIENCE_S) == 0
+    lines = [json.loads(line) for line in crew.log.splitlines()]
+    assert {line["worker"] for line in lines if line["message"] == "stopped"} == {0, 1}
+    assert not [line for line in lines if line["level"] == "error"]
+
+
+def test_hang_up_reaches_each_worker_and_each_has_its_own_metrics_port(crew):
+    def free_pair():
+        with suppress(OSError), socket.create_server(("127.0.0.1", (port := free_port()) + 1)):
+            return port
+
+    (crew := crew("--metrics", first := wait_until(free_pair))).process.send_signal(signal.SIGHUP)
+    for n in range(2):
+        wait_until(lambda n=n: f"worker {n}: SIGHUP asks for a reload" in crew.log)
+        (web := HTTPConnection("127.0.0.1", first + n, timeout=PATIENCE_S)).request("GET", "/healthz")
+        assert web.getresponse().status == 200
+        web.close()
+
+
+def test_worker_that_dies_is_started_again_until_it_can_be(crew, client):
+    crew = crew()
+    Path("constraints.ini").write_text("broken {")
+    os.kill(pids(crew, 1)[0], signal.SIGKILL)
+    wait_until(lambda: re.search(r"worker 1 could not start: .*constraints.ini.*again in 1 s", crew.log))
+    Path("constraints.ini").write_text("")
+    wait_until(lambda: crew.log.count("worker 1: listening on") == 2)
+    assert "worker 1 was killed by signal 9; starting it again in 0.5 s" in crew.log
+    client(crew).publish("t")
+
+
+def test_workers_end_with_their_supervisor(crew):
+    (crew := crew()).kill()
+    wait_until(lambda: not any(map(is_running, pids(crew))), "the workers to end")
+    assert crew.log.count(": stopped") == 2
+
+
+def test_workers_share_the_socket_of_an_own_listener(crew):
+    Path("local.py").write_text(UNIX_LISTENER)
+    crew("+", "local.Unix")
+    with socket.socket(socket.AF_UNIX) as sock:
+        sock.connect("broker.sock")
+        assert Raw(sock, V5).connect().publish("t").code < 0x80
+
+
+def test_worker_that_cannot_start_ends_the_whole_with_its_message(cli, database_url):
+    Path("constraints.ini").touch()
+    line = "TCPListener", "-p", 0, "--data", database_url.replace(PASSWORD, "hunter2")
+    alone, several = cli(*line), cli(*line, "--workers", 2)
+    assert several.returncode == alone.returncode != 0
+    assert several.stderr.splitlines()[-1] == alone.stderr.splitlines()[-1]
+    assert "hunter2" not in several.stderr
+
+
+def test_port_that_is_taken_starts_no_worker(cli, database_url, broker):
+    Path("constraints.ini").touch()
+    done = cli("TCPListener", "-p", broker.port, "--data", database_url, "--workers", 2)
+    assert done.returncode == 1 and "stop the program that has the port" in done.stderr
+    assert "is process" not in done.stderr
