@@ -11,6 +11,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import cluster
 import console
 import delivery
 import harness
@@ -32,6 +33,8 @@ def report(folder, options):
         yield f"\n{HEADING}"
     for case in cases:
         yield from compare(folder, case, options)
+    if "cluster" in options.cases:
+        yield from cluster.measure(folder, options)
     if "memory" in options.cases:
         yield "\n| securebroker alone, one run | Peak RSS in MiB | Target | |\n|---|--:|---|---|"
         for title, mib, remark in memory.measure(folder):
@@ -44,7 +47,7 @@ def report(folder, options):
 
 def parse_options():
     parser = argparse.ArgumentParser(prog="benchmarks/run", description=__doc__)
-    names = [*CASES, "memory", *AGAINST_ITSELF]
+    names = [*CASES, "cluster", "memory", *AGAINST_ITSELF]
     parser.add_argument("cases", nargs="*", metavar="CASE", default=names, help=f"any of {', '.join(names)} (all)")
     parser.add_argument("--runs", type=int, default=3, help="runs to take the median of (3)")
     parser.add_argument("--mqtt", choices=["4", "5"], default="4", help="protocol level: 4 is 3.1.1 (4)")

@@ -20,7 +20,7 @@ from securebroker.client.admin import Administrator
 from securebroker.mqtt import packets as mqtt
 from securebroker.security import passwords
 from securebroker.security.authority import Authority
-from securebroker.server.cluster import follower
+from securebroker.server.cluster import follower, membership
 from securebroker.server.cluster.keys import LinkKey
 
 RULES = """
@@ -177,6 +177,13 @@ def test_follower_does_not_start_without_a_safeguard_that_the_store_remembers(jo
     (other / "broker.ini").write_text("TCPListener -p 0")
     with pytest.raises(ConfigError, match=r"has run with .*access\.ini"):
         join("file other/broker.ini")
+
+
+def test_follower_whose_rules_are_not_the_leads_says_so(join, connect, caplog, monkeypatch):
+    monkeypatch.setattr(membership, "COMPARE_S", 0.05)
+    _, lax = join(constraints=RULES), join()
+    assert connect(lax).publish("small/a", b"too long").code == 0x99
+    wait_until(lambda: "this broker's rules (constraints) are not in force" in caplog.text, "the warning")
 
 
 def test_large_packets_and_a_reader_that_pauses_lose_nothing(join, connect, dial):

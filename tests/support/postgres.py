@@ -29,12 +29,12 @@ shared_buffers = 32MB
 """
 
 
-def _binaries():
-    """The folder of the server's programs. Skips the test without it."""
+def find_binaries():
+    """The folder of the server's programs, if there is one."""
     on_path = shutil.which("initdb")
     installed = sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"), key=lambda path: float(path.parts[-3]))
     if not on_path and not installed:
-        pytest.skip("PostgreSQL is not installed")
+        return None
     return (Path(on_path).resolve() if on_path else installed[-1]).parent
 
 
@@ -59,15 +59,18 @@ def with_ports(url, *ports):
 class Postgres:
     """`with Postgres() as server` makes one and starts it. Leaving removes it, and its standbys."""
 
-    def __init__(self, primary=None):
+    def __init__(self, primary=None, parent=None):
+        """`parent` is a folder for its data."""
+        self._parent = parent
         self.port = free_port()
         self._primary = primary
-        self._binaries = _binaries()
+        self._binaries = find_binaries() or pytest.skip("PostgreSQL is not installed")
         self._names = (f"test_{self.port}_{n}" for n in itertools.count())
 
     def __enter__(self):
         with ExitStack() as stack:
-            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="securebroker-postgres-")))
+            folder = tempfile.TemporaryDirectory(prefix="securebroker-postgres-", dir=self._parent)
+            self.folder = Path(stack.enter_context(folder))
             self._data = self.folder / "data"
             if account := _account():
                 os.chown(self.folder, account["user"], account["group"])

@@ -1,6 +1,7 @@
 """What each broker leaves in the database for the others to show."""
 
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import msgspec
@@ -18,6 +19,9 @@ class Account(Struct):
     access: str
     """Digests of its own files."""
 
+    def differences_from(self, other: "Account") -> list[str]:
+        return [part for part in ("constraints", "access") if getattr(self, part) != getattr(other, part)]
+
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
@@ -30,7 +34,7 @@ class Account(Struct):
             return None
 
 
-def widened(status: Status, lead: Account, others: list[Account]) -> Status:
+def widened(status: Status, lead: Account, others: Iterable[Account]) -> Status:
     """The lead's `status`, for the whole cluster."""
     accounts = [lead, *sorted(others, key=lambda account: account.name)]
     refused = sum((Counter(account.status.refused_connections) for account in accounts), Counter[str]())
@@ -53,5 +57,5 @@ def _row(account: Account, lead: Account) -> dict[str, Any]:
         "problem": status.problem,
         "constraints": account.constraints,
         "access": account.access,
-        "differs": [part for part in ("constraints", "access") if getattr(account, part) != getattr(lead, part)],
+        "differs": account.differences_from(lead),
     }

@@ -84,7 +84,13 @@ class Ended(_Event):
     cause: str = ""
 
 
-FromFollower = Hello | Open | Input | Taken | LoggedIn | Ended
+class News(_Event):
+    """The broker's account of itself, sooner than the database would have it."""
+
+    account: bytes
+
+
+FromFollower = Hello | News | Open | Input | Taken | LoggedIn | Ended
 
 
 # From the lead

@@ -15,7 +15,7 @@ from ...store.postgres import Seat, View
 from ..adapter import Link
 from ..greeter import Speech
 from ..site import Site
-from .events import VERSION, Farewell, FromLead, Hello, Invitation, LogIn, Open, Reload, Report, Welcome
+from .events import VERSION, Farewell, FromLead, Hello, Invitation, LogIn, News, Open, Reload, Report, Welcome
 from .lease import Lease
 from .relay import Relay
 from .wire import Wire
@@ -81,10 +81,17 @@ class Follower:
     async def _keep_linked(self, lead: Seat) -> None:
         context = self._lease.key.dialling(lead.certificate)
         while True:
-            await self._use_link(lead, context)
+            await first_of(self._use_link(lead, context), self._pass_on_news())
             if asyncio.get_running_loop().time() - self._linked_at > MAX_ORPHANED_S:
                 self._give_up()
             await asyncio.sleep(REDIAL_S)
+
+    async def _pass_on_news(self) -> None:
+        said = b""
+        while True:
+            await self._lease.look()
+            if self._wire and not self.problem and self._lease.report != said:
+                self._wire.send(News(said := self._lease.report))
 
     async def _use_link(self, lead: Seat, context: ssl.SSLContext) -> None:
         loop = asyncio.get_running_loop()

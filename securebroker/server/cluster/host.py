@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from ..adapter import House
 from ..brake import Turns
-from .events import Claim, Ended, Farewell, FromFollower, Hello, Input, LoggedIn, Open, Report, Taken, Welcome
+from .events import Claim, Ended, Farewell, FromFollower, Hello, Input, LoggedIn, News, Open, Report, Taken, Welcome
 from .guest import Guest
 from .wire import Wire
 
@@ -19,6 +19,7 @@ class Host:
         self.is_own = False
         """The lead's link to itself. Those clients would not outlast it."""
         self.has_spoken = False
+        self.account = b""
         self._turns = turns
         self._house: House | None = None
         self._guests: dict[int, Guest] = {}
@@ -53,6 +54,8 @@ class Host:
                 self._refuse(claim)
         elif isinstance(event, Hello):
             self.has_spoken, self._claims = True, event.claims
+        elif isinstance(event, News):
+            self.account = event.account
         elif self._house is None:
             self._early.append(event)
         elif self._is_parting:

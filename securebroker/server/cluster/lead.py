@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import ssl
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ from ..channel import LINGER_S
 from ..control import NoArguments, Operation
 from ..engine import Engine
 from ..site import Site
+from .accounts import Account
 from .events import VERSION, Invitation, Reload
 from .host import Host
 from .lease import Lease
@@ -39,6 +41,15 @@ class Lead:
         self._context: tuple[set[bytes], ssl.SSLContext] | None = None
         self._engine: Engine | None = None
         self._safeguards: set[str] = set()
+
+    def accounts(self) -> Iterator[Account]:
+        """Of the other brokers."""
+        for seat in self._lease.view.seats.values():
+            host = self._hosts.get(seat.id)
+            if seat.id != self._lease.seat and (account := Account.decode((host and host.account) or seat.report)):
+                if not (host and host.account):  # what it left in the database may be a second old
+                    account.status.problem = None if host else account.status.problem or "it has no link to the lead"
+                yield account
 
     async def run(self, stop: asyncio.Event) -> None:
         """Raises Fenced if the database has put another in its place."""

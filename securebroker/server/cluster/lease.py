@@ -31,11 +31,11 @@ class Lease:
         self.view = View(0, None, {})
         self.trouble: str | None = None
         """Why the last renewal failed."""
+        self.report = b""
         self.awaits_lead = True
         self._database = database
         self._entry = name, address, self.key.certificate, instead_of
         self._make_report = report
-        self._report = b""
         self._ends_at = math.inf
         self._looked_at = time.monotonic()
         self._looked = asyncio.Event()
@@ -51,17 +51,20 @@ class Lease:
         """Has the next view come soon."""
         self._is_hurried = True
 
+    async def look(self) -> None:
+        """Returns when `report` has been made anew, and `view` may have been."""
+        await self._looked.wait()
+
     async def until(self, is_so: Callable[[View], bool]) -> None:
-        """Asks at every look."""
         while not is_so(self.view):
-            await self._looked.wait()
+            await self.look()
 
     async def keep(self) -> None:
         """Takes a seat as soon as the database answers. Raises Fenced when the lease is over."""
-        self._report = self._make_report()
+        self.report = self._make_report()
         self._thread.start()
         while not self._failure and self.is_held():
-            self._report, self._looked_at = self._make_report(), time.monotonic()
+            self.report, self._looked_at = self._make_report(), time.monotonic()
             self._looked.set()
             self._looked.clear()
             await asyncio.sleep(LOOK_S)
@@ -93,7 +96,7 @@ class Lease:
         try:
             if self.seat is None:
                 self.seat = await roll.join(*self._entry)
-            view = await roll.renew(self.seat, self._report)
+            view = await roll.renew(self.seat, self.report)
         except Unreachable as error:
             if not self.trouble:
                 log.warning("%s; trying again", error)

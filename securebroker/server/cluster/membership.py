@@ -20,6 +20,10 @@ from .follower import Follower
 from .lead import Lead
 from .lease import Lease
 
+COMPARE_S = (
+    3.0  # rules that differ from the lead's at two such looks are logged; files do not change everywhere at once
+)
+
 
 class Membership:
     """Also the Cluster of its site's vitals."""
@@ -30,6 +34,7 @@ class Membership:
         self._machine = socket.gethostname()
         self._lease: Lease | None = None
         self._follower: Follower | None = None
+        self._lead: Lead | None = None
         self._on_ready: Callable[[], None] | None = None
         """Until the broker has started."""
         site.vitals.cluster = self
@@ -47,9 +52,7 @@ class Membership:
         return self._lease.trouble or self._follower.problem
 
     def widen(self, status: Status) -> Status:
-        assert self._lease is not None
-        reports = [seat.report for seat in self._lease.view.seats.values() if seat.id != self._lease.seat]
-        return widened(status, self._account(), list(filter(None, map(Account.decode, reports))))
+        return widened(status, self._account(), self._lead.accounts() if self._lead else ())
 
     def _account(self) -> Account:
         setup = self._site.setup
@@ -76,19 +79,36 @@ class Membership:
         self._lease, self._follower, follower.on_orphaned = lease, follower, self._on_orphaned
         site.attend, site.doorway.has_lease = follower.attend, lease.is_held
         try:
-            await first_of(lease.keep(), follower.run(), self._serve(lease, port, stop))
+            await first_of(lease.keep(), follower.run(), self._compare_rules(lease), self._serve(lease, port, stop))
         except* Fenced as group:
             site.cut_off_clients()
             log.error("closed every connection, as this broker's lease is over: %s", _first(group))
         finally:
+            self._lead = None
             await lease.release()
 
     async def _serve(self, lease: Lease, port: socket.socket, stop: asyncio.Event) -> None:
         await first_of(lease.until(lambda view: view.lead is not None and view.lead == lease.seat), stop.wait())
         if not stop.is_set():
-            await Lead(self._site, self._database, lease, port).run(stop)
+            self._lead = Lead(self._site, self._database, lease, port)
+            await self._lead.run(stop)
         self._site.dismiss_clients()
         await self._site.emptied()
+
+    async def _compare_rules(self, lease: Lease) -> None:
+        before: list[str] = []
+        said: list[str] = []
+        while True:
+            await asyncio.sleep(COMPARE_S)
+            view = lease.view
+            lead = Account.decode(view.seats[view.lead].report) if view.lead and view.lead != lease.seat else None
+            now = self._account().differences_from(lead) if lead else []
+            if now == before and now != said:
+                said = now
+                if lead and now:
+                    cause = "this broker's rules (%s) are not in force: they differ from those of the lead, %s"
+                    log.warning(cause, " and ".join(now), printable(lead.name))
+            before = now
 
     def _on_welcome(self, safeguards: set[str]) -> None:
         """Raises ConfigError."""

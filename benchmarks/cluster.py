@@ -1,0 +1,73 @@
+"""One, two and three brokers on a PostgreSQL, beside one on SQLite and one Mosquitto."""
+
+import statistics
+import sys
+from contextlib import ExitStack, contextmanager
+
+import harness
+import peers
+from versus import CASES, Case, Row, verdict
+
+MIN_SHARE_OF_MOSQUITTO = 0.5
+ON_DISK = "/var/tmp"  # PostgreSQL may have to run as another user, who cannot enter the checkout
+
+LOADS = {name: CASES[name] for name in ("qos0", "qos1", "lockstep", "latency")} | {
+    "durable latency": Case(
+        "--qos 1 --persistent --rate 1000", 3000, [Row("Median latency at 1,000 a second, QoS 1, in µs", "p50_us")]
+    )
+}
+HEADING = (
+    "\n| A second | Mosquitto | SQLite | 1 broker | 2 brokers | 3 brokers | Target |\n|---|--:|--:|--:|--:|--:|---|"
+)
+
+
+@contextmanager
+def _cluster(folder, postgres, size):
+    """Publishers are at the last broker and subscribers at the one before. The CPU time is the lead's."""
+    url = postgres.new_database()
+    with ExitStack() as stack:
+        brokers = [stack.enter_context(harness.securebroker(folder, data=url)) for _ in range(size)]
+        last = harness.Running(folder, brokers[-1].port, brokers[0].process, 0)
+        yield last, f"--sub-port {brokers[max(0, size - 2)].port}"
+
+
+@contextmanager
+def _alone(starting):
+    with starting as broker:
+        yield broker, ""
+
+
+def _round(folder, postgres, case, options):
+    """A report for each column."""
+    for starting in (
+        _alone(peers.mosquitto(folder, options.mosquitto, options.inflight)),
+        _alone(harness.securebroker(folder)),
+        *(_cluster(folder, postgres, size) for size in (1, 2, 3)),
+    ):
+        with starting as (broker, where):
+            yield broker.load(f"{case.load} --count {case.count} --mqtt {options.mqtt} {where}")
+
+
+def _row(title, figures, judged=""):
+    return f"| {title} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {judged} |"
+
+
+def measure(folder, options):
+    sys.path.append(str(harness.HERE.parent / "tests"))
+    from support.postgres import Postgres, find_binaries
+
+    if not find_binaries():
+        raise harness.Failed("the case 'cluster' needs PostgreSQL (Debian: postgresql)")
+    yield HEADING
+    with Postgres(parent=ON_DISK) as postgres:
+        for name, case in LOADS.items():
+            [row] = case.rows
+            columns = list(zip(*(_round(folder, postgres, case, options) for _ in range(options.runs)), strict=True))
+            figures, cpu = (
+                [statistics.median(report[field] for report in column) for column in columns]
+                for field in (row.field, "broker_cpu_us")
+            )
+            is_met = min(figures[-2:]) >= MIN_SHARE_OF_MOSQUITTO * figures[0]
+            yield _row(row.title, figures, verdict("half of Mosquitto" * (name == "qos1"), is_met))
+            if name == "lockstep":
+                yield _row("Its CPU time for a message in the lead, in µs", cpu)
