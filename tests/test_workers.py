@@ -71,8 +71,20 @@ def test_workers_share_a_port_and_their_messages(crew, connect, admin_of):
     assert all(f"worker {n}: listening on 127.0.0.1:{crew.port}" in crew.log for n in range(2))
     assert not any(PASSWORD in Path(f"/proc/{pid}/cmdline").read_text() for pid in pids(crew))
     assert PASSWORD not in crew.log
-    with pytest.raises(OSError, match="in use"):
-        socket.create_server(("127.0.0.1", crew.port), reuse_port=True)
+
+
+def test_burst_of_connections_is_dealt_to_every_worker_and_no_other_broker_joins_in(
+    crew, dial, admin_of, cli, database_url
+):
+    crew = crew()
+    os.kill(frozen := pids(crew, 1)[0], signal.SIGSTOP)  # as good as being the slower to wake
+    burst = [dial(crew) for _ in range(40)]
+    os.kill(frozen, signal.SIGCONT)
+    for client in burst:
+        client.connect()
+    assert len({row["broker"] for row in admin_of(crew).rows("clients/list", "clients") if not row["is_asker"]}) == 2
+    done = cli("TCPListener", "-p", crew.port, "--data", database_url, "--workers", 2)
+    assert done.returncode == 1 and "stop the program that has the port" in done.stderr
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])

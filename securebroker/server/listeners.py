@@ -19,6 +19,7 @@ from ..logs import log, printable, quoted
 from .channel import Channel
 from .doorway import Doorway
 from .gate import Gate
+from .ports import held_for_workers, share_of
 
 ACCEPT_BACKLOG = 4096  # connections that the kernel holds for us, as when a whole fleet returns at once
 
@@ -78,7 +79,8 @@ class Entrance:
         self.settings = settings if isinstance(self._listener, SSLListener) else replace(settings, tls=None)
         self.port = settings.port
         self.address = format_address(settings.host or ("0.0.0.0" if self.settings.tls else LOOPBACK), self.port)
-        if type(self._listener).bind not in (Listener.bind, SSLListener.bind):
+        self._binds_its_own = type(self._listener).bind not in (Listener.bind, SSLListener.bind)
+        if self._binds_its_own:
             self.address = "a socket of its own"
         self.gate = Gate(self.settings)
         self.is_loopback = False
@@ -100,7 +102,7 @@ class Entrance:
         return type(self._listener) is TCPListener and self.is_loopback and not self.settings.passwords
 
     async def open(self, doorway: Doorway) -> None:
-        sock, plain = self.shared.dup() if self.shared else self.bind(), not self.settings.tls
+        sock, plain = share_of(self.shared) if self.shared else self.bind(), not self.settings.tls
         where = sock.getsockname()
         if isinstance(where, tuple):
             self.port, self.is_loopback = where[1], ipaddress.ip_address(where[0]).is_loopback
@@ -132,6 +134,9 @@ class Entrance:
         if self._server:
             self._server.close()
         self.gate.expiries.flush()
+
+    def bind_for_workers(self) -> socket.socket:
+        return self.bind() if self._binds_its_own else held_for_workers(self.bind())
 
     def bind(self) -> socket.socket:
         listener = self._listener

@@ -1,8 +1,4 @@
-"""`--workers`: a supervisor that binds the ports, and keeps several broker processes running on them.
-
-The workers inherit one socket for each listener, rather than each binding its own with SO_REUSEPORT. So a user's own
-`bind` and `-p 0` work, no other program can join the port, and a worker that is dead or frozen is dealt no connection.
-"""
+"""`--workers`: a supervisor that binds the ports, and keeps several broker processes running on them."""
 
 import asyncio
 import os
@@ -30,7 +26,7 @@ STOP_TIMEOUT_S = 30.0  # a worker that has not stopped by then is killed
 def supervise(service: Service) -> None:
     """Returns after a signal to stop. Raises the SecureBrokerError of a worker that could never start."""
     with ExitStack() as stack:
-        sockets = [stack.enter_context(listener.bind()) for listener in service.listeners]
+        sockets = [stack.enter_context(listener.bind_for_workers()) for listener in service.listeners]
         asyncio.run(_supervise(service.settings, sockets))
 
 
