@@ -2,6 +2,7 @@
 
 import statistics
 import sys
+import time
 from contextlib import ExitStack, contextmanager
 
 import harness
@@ -16,6 +17,7 @@ LOADS = {name: CASES[name] for name in ("qos0", "qos1", "lockstep", "latency")} 
         "--qos 1 --persistent --rate 1000", 3000, [Row("Median latency at 1,000 a second, QoS 1, in µs", "p50_us")]
     )
 }
+COSTLY_CHECK = "def check(topic, payload):\n    return sum(range(5000)) > 0\n"
 HEADING = (
     "\n| A second | Mosquitto | SQLite | 1 broker | 2 brokers | 3 brokers | Target |\n|---|--:|--:|--:|--:|--:|---|"
 )
@@ -48,8 +50,8 @@ def _round(folder, postgres, case, options):
             yield broker.load(f"{case.load} --count {case.count} --mqtt {options.mqtt} {where}")
 
 
-def _row(title, figures, judged=""):
-    return f"| {title} | {' | '.join(f'{figure:,.0f}' for figure in figures)} | {judged} |"
+def _row(title, figures, judged="", digits=0):
+    return f"| {title} | {' | '.join(f'{figure:,.{digits}f}' for figure in figures)} | {judged} |"
 
 
 def measure(folder, options):
@@ -69,5 +71,22 @@ def measure(folder, options):
             )
             is_met = min(figures[-2:]) >= MIN_SHARE_OF_MOSQUITTO * figures[0]
             yield _row(row.title, figures, verdict("half of Mosquitto" * (name == "qos1"), is_met))
-            if name == "lockstep":
-                yield _row("Its CPU time for a message in the lead, in µs", cpu)
+            if row.field == "per_s":
+                yield _row("CPU time for each in the lead, in µs", cpu, digits=1)
+        yield from _workers(folder, postgres, options)
+
+
+def _workers(folder, postgres, options):
+    """With a check that costs far more than the rest of a message's way."""
+    (folder / "costly.py").write_text(COSTLY_CHECK)
+    (constraints := folder / "costly.ini").write_text("load/# { check=costly:check }")
+
+    def rate(count):
+        data, workers = postgres.new_database(), ["--workers", str(count)]
+        with harness.securebroker(folder, constraints=constraints, data=data, switches=workers) as broker:
+            while (folder / "broker.log").read_text().count("listening on") < count and broker.process.poll() is None:
+                time.sleep(0.05)
+            return broker.load(f"{CASES['qos1'].load} --count 30000 --mqtt {options.mqtt}")["per_s"]
+
+    one, two = map(statistics.median, zip(*((rate(1), rate(2)) for _ in range(options.runs)), strict=True))
+    yield f"\nWith a costly check, `--workers 2` passes {two:,.0f} a second, against {one:,.0f} for one process."

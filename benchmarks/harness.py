@@ -73,11 +73,11 @@ def workshop(parent):
         yield folder
 
 
-def securebroker(folder, *, keep_store=False, constraints=HERE / "constraints.ini", data="data"):
+def securebroker(folder, *, keep_store=False, constraints=HERE / "constraints.ini", data="data", switches=()):
     if not keep_store:
         shutil.rmtree(folder / "data", ignore_errors=True)
     port = free_port()
-    listener = ["SSLListener", "--host", "127.0.0.1", "-p", str(port), "--data", data]
+    listener = ["SSLListener", "--host", "127.0.0.1", "-p", str(port), "--data", data, *switches]
     return running(
         [*SECUREBROKER, *listener, "--constraints", constraints, "--access", HERE / "access.ini"], folder, port
     )

@@ -35,6 +35,14 @@ orders/# {
     key=level:2
 }
 """
+CHECKS = """
+import os
+
+def is_good(topic, payload):
+    with open("checkers", "a") as file:
+        print(os.getpid(), file=file)
+    return payload.startswith(b"good")
+"""
 
 
 @pytest.fixture
@@ -181,9 +189,28 @@ def test_follower_does_not_start_without_a_safeguard_that_the_store_remembers(jo
 
 def test_follower_whose_rules_are_not_the_leads_says_so(join, connect, caplog, monkeypatch):
     monkeypatch.setattr(membership, "COMPARE_S", 0.05)
-    _, lax = join(constraints=RULES), join()
+    _, lax = join(constraints=RULES), join(constraints="small/# { max_length=99 }")
     assert connect(lax).publish("small/a", b"too long").code == 0x99
     wait_until(lambda: "this broker's rules (constraints) are not in force" in caplog.text, "the warning")
+
+
+def test_follower_validates_for_the_lead_and_lets_nothing_invalid_by(cleanup, tmp_path, database_url, connect):
+    (tmp_path / "checks.py").write_text(CHECKS)
+    (tmp_path / "access.ini").write_text("[#] {\n except=checked/secret\n publish=*\n subscribe=*\n}")
+    cluster = Cluster(cleanup, tmp_path, database_url, "checked/# { check=checks:is_good }", size=2)
+    [other] = cluster.followers
+    (reader := connect(cluster.lead)).subscribe("#")
+    writer = connect(other)
+    for qos in 0, 1, 2:
+        writer.publish("checked/a", b"good", qos)
+    assert (tmp_path / "checkers").read_text().split() == [str(other.process.pid)] * 3
+    assert writer.publish("checked/secret", b"good").code == 0x87
+    assert len((tmp_path / "checkers").read_text().split()) == 3
+    writer.publish("free", b"any", topic_alias=1), writer.publish("checked/a", b"good", topic_alias=1)
+    assert writer.publish("", b"bad", topic_alias=1).code == 0x99
+    burst = [mqtt.Publish("checked/a", b"bad" if n == 700 else b"good" + bytes(50)) for n in range(1000)]
+    writer.send(*burst, mqtt.Publish("free", b"last"))
+    assert [payload[:4] for payload in reader.payloads(1005)] == [b"good"] * 3 + [b"any"] + [b"good"] * 1000 + [b"last"]
 
 
 def test_large_packets_and_a_reader_that_pauses_lose_nothing(join, connect, dial):

@@ -107,6 +107,7 @@ class Dispatcher:
         *,
         may_wait: bool = False,
         stop_when_full: bool = False,
+        are_valid: bool = False,
         is_replay: bool = False,
         only: Feed | None = None,
     ) -> list[Verdict]:
@@ -116,14 +117,16 @@ class Dispatcher:
         completes, which is also when the caller may give the client its verdicts. A message that `may_wait` and
         has to gets the last verdict, so that the rest cannot overtake it. With `stop_when_full`, so does one that
         finds no room. A replayed dead letter that is refused is not recorded again, and may go to `only` one feed.
+        Those that `are_valid` have passed these very constraints at another broker.
         """
         verdicts = []
         cached, resolve = self._routes.cache.get, self._routes.resolve
         run: list[Envelope] = []
         run_route = None
-        in_doubt = len(messages) < MIN_JUDGED_TOGETHER or not self._all_surely_pass(messages)
+        pass_together = len(messages) >= MIN_JUDGED_TOGETHER and self._all_surely_pass(messages, are_valid=are_valid)
+        in_doubt = not (pass_together or are_valid)
         disk_is_full = self._disk.is_full
-        if not (in_doubt or disk_is_full or only):
+        if pass_together and not (disk_is_full or only):
             route = resolve(messages[0].topic)
             if _needs_nothing_more(route, messages):
                 if messages[0].qos or route.qos0_feeds:
@@ -189,11 +192,11 @@ class Dispatcher:
             self._dead_letters.supersede(message.topic)
         return None
 
-    def _all_surely_pass(self, messages: list[Envelope]) -> bool:
+    def _all_surely_pass(self, messages: list[Envelope], *, are_valid: bool) -> bool:
         topic, *others = set(map(_topic_of, messages))
         if others or self.bar_for(messages[0].sender, topic):
             return False
-        return all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
+        return are_valid or all_surely_pass(self._routes.resolve(topic).rules, list(map(_payload_of, messages)))
 
     def _dispatch(self, run: list[Envelope], route: Route | None) -> None:
         if route is None or not run:

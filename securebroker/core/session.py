@@ -266,14 +266,14 @@ class Session:
             interest = Interest.merge(interests)
             self.outbox.offer(Burst([message], {}), interest.for_retained() if as_retained else interest)
 
-    def publish_once(self, packet_id: int, message: Envelope, *, hears_refusals: bool) -> Verdict:
+    def publish_once(self, packet_id: int, message: Envelope, *, hears_refusals: bool, is_valid: bool) -> Verdict:
         """Publishes at QoS 2, unless this repeats a publish that awaits its PUBREL. [MQTT-4.3.3-10]
 
         A client that cannot be told of a refusal goes on with the exchange, and a repeat must not be recorded twice.
         """
         if packet_id in self.unreleased:
             return ACCEPTED
-        [verdict] = self._services.dispatcher.publish([message], may_wait=True)
+        [verdict] = self._services.dispatcher.publish([message], may_wait=True, are_valid=is_valid)
         if verdict.awaits is not None:
             return verdict
         if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):

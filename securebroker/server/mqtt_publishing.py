@@ -32,10 +32,22 @@ class Wire(Protocol):
 class MqttPublishing:
     """Also the Publisher of its line in the waiting room, where a message's ticket is its packet."""
 
-    __slots__ = ("_hub", "_is_v5", "_output", "_session", "_wants_receipts", "_wire", "aliases", "set_crowded")
+    __slots__ = (
+        "_hub",
+        "_is_v5",
+        "_output",
+        "_session",
+        "_wants_receipts",
+        "_wire",
+        "aliases",
+        "are_valid",
+        "set_crowded",
+    )
 
     def __init__(self, hub: Hub, session: Session, output: MqttOutput, wire: Wire) -> None:
         self.set_crowded = wire.set_crowded
+        self.are_valid = False
+        """While it takes input that another broker has vouched for."""
         self._hub = hub
         self._session = session
         self._output = output
@@ -76,7 +88,7 @@ class MqttPublishing:
 
     def submit(self, messages: list[Envelope], packets: Sequence[mqtt.Publish]) -> Progress:
         if not messages[0].qos:
-            return progress_of(self._hub.dispatcher.publish(messages, may_wait=True))
+            return progress_of(self._hub.dispatcher.publish(messages, may_wait=True, are_valid=self.are_valid))
         try:
             return self._submit_once(messages, packets) if messages[0].qos == 2 else self._submit(messages, packets)
         except ProtocolError as error:
@@ -84,7 +96,9 @@ class MqttPublishing:
             return Progress(len(messages))
 
     def _submit(self, messages: list[Envelope], packets: Sequence[mqtt.Publish]) -> Progress:
-        verdicts = self._hub.dispatcher.publish(messages, may_wait=True, stop_when_full=not self._is_v5)
+        verdicts = self._hub.dispatcher.publish(
+            messages, may_wait=True, stop_when_full=not self._is_v5, are_valid=self.are_valid
+        )
         if verdicts.count(ACCEPTED) == len(packets) and not self._wants_receipts:
             self._wire.answer(encode_successes(mqtt.PubAck, map(_packet_id_of, packets)))
             return Progress(len(packets))
@@ -105,7 +119,9 @@ class MqttPublishing:
     def _submit_once(self, messages: list[Envelope], packets: Sequence[mqtt.Publish]) -> Progress:
         for done, (message, packet) in enumerate(zip(messages, packets, strict=True)):
             self._check_receive_maximum(packet.packet_id)
-            verdict = self._session.publish_once(packet.packet_id, message, hears_refusals=self._is_v5)
+            verdict = self._session.publish_once(
+                packet.packet_id, message, hears_refusals=self._is_v5, is_valid=self.are_valid
+            )
             if verdict.awaits is not None:
                 return Progress(done, verdict.awaits)
             self._wire.answer(self._acknowledgement(mqtt.PubRec, packet.packet_id, verdict))

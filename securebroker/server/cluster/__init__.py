@@ -1,7 +1,7 @@
 """Several brokers on one PostgreSQL.
 
 Each holds a lease there, and the database makes one of them the lead. That one runs the core, so queues, groups and
-limits behave exactly as they do on one broker. Each of the others ends its clients' TLS and relays what they say:
+limits behave exactly as they do on one broker. Each of the others ends its clients' TLS, validates and relays:
 
     client - Channel - Relay - Follower ==link== Host - Guest - adapter - core - PostgreSQL
              '------ any broker ------'          '---------- the lead ----------'

@@ -58,6 +58,8 @@ class Hello(_Event):
 class Input(_Event):
     number: int
     data: bytes
+    voucher: str = ""
+    """The digest of constraints that pass every publish which `data` completes."""
 
 
 class Taken(_Event):

@@ -18,6 +18,7 @@ from ..site import Site
 from .events import VERSION, Farewell, FromLead, Hello, Invitation, LogIn, News, Open, Reload, Report, Welcome
 from .lease import Lease
 from .relay import Relay
+from .screen import Judge
 from .wire import Wire
 
 DIAL_TIMEOUT_S = 3.0
@@ -37,6 +38,7 @@ class Follower:
         self._lease = lease
         self._name = name
         self._on_welcome = on_welcome
+        self._judge = Judge(site.setup)
         self._relays: dict[int, Relay] = {}
         self._numbers = count(1)
         self._wire: Wire[FromLead] | None = None
@@ -46,7 +48,7 @@ class Follower:
     def attend(self, link: Link, speech: Speech) -> Relay:
         number = next(self._numbers)
         describe, forget = partial(self._describe, number, link, speech), partial(self._relays.pop, number, None)
-        relay = self._relays[number] = Relay(link, speech, describe, forget)
+        relay = self._relays[number] = Relay(link, speech, self._judge, describe, forget)
         if self._wire:
             relay.link_to(self._wire)
         return relay

@@ -13,11 +13,12 @@ from msgspec import msgpack
 from ...errors import Rejected
 from ...security.trust import Objection
 from ..adapter import House
-from ..brake import Brake, Tally, Turns
+from ..brake import Brake, Tally
 from ..channel import TURN_S
 from ..gate import Credentials
 from ..greeter import adapter_for
-from .events import Claim, Ended, How, LoggedIn, LogIn, Open, Report
+from ..site import Site
+from .events import Claim, Ended, How, Input, LoggedIn, LogIn, Open, Report
 from .portable import Portable, PortableJson, PortableMqtt, Ticket
 
 OUTPUT_WINDOW_BYTES = 512 * 1024  # with this much that the client's socket has not taken, queued messages stay queued
@@ -30,7 +31,7 @@ class Guest:
         self,
         opening: Open,
         house: House,
-        turns: Turns,
+        site: Site,
         seat: int,
         on_news: "Callable[[Guest], None]",
         send: Callable[[object], None],
@@ -47,8 +48,9 @@ class Guest:
         self._opening = opening
         self._hub = house.hub
         self._send = send
-        self._brake = Brake(turns)
-        self._input: deque[bytes | Ended] = deque()
+        self._brake = Brake(site.doorway.turns)
+        self._rules = site.setup.rules
+        self._input: deque[Input | Ended] = deque()
         self._output: list[list[bytes]] = []
         self._received = self._consumed = self._settled = self._acknowledged = 0
         self._written = self._taken = self._pauses = 0
@@ -77,7 +79,7 @@ class Guest:
         self.adapter.replay()
         self._mark()
 
-    def receive(self, item: bytes | Ended) -> None:
+    def receive(self, item: Input | Ended) -> None:
         if isinstance(item, Ended) and item.how is not How.HUNG_UP:
             self._end(item)
         else:
@@ -105,7 +107,7 @@ class Guest:
     def report(self) -> Report:
         output, self._output = list(map(b"".join, self._output)), []
         ticket, standing = None, self.adapter.standing(self._acknowledged) if self._ticket else None
-        if self._ticket and self._ticket != self._ticket_sent:
+        if self._ticket and self._ticket is not self._ticket_sent:
             ticket, self._ticket_sent = msgpack.encode(self._ticket), self._ticket
         is_admitted, self._is_admitted = self._is_admitted, False
         return Report(self.number, output, self._consumed, self._settled, ticket, standing, is_admitted, self.is_over)
@@ -123,12 +125,13 @@ class Guest:
                 self.pause_reading()
                 self._loop.call_later(wait_s, self.resume_reading)
 
-    def _take(self, item: bytes | Ended) -> Tally | None:
+    def _take(self, item: Input | Ended) -> Tally | None:
         if isinstance(item, Ended):
             self._end(item)
             return None
-        self._received += len(item)
-        tally = self.adapter.receive(item)
+        self._received += len(item.data)
+        is_valid = item.voucher and item.voucher == self._rules.digest
+        tally = self.adapter.receive_valid(item.data) if is_valid else self.adapter.receive(item.data)
         self._mark()
         return tally
 

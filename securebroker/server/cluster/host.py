@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from ..adapter import House
-from ..brake import Turns
-from .events import Claim, Ended, Farewell, FromFollower, Hello, Input, LoggedIn, News, Open, Report, Taken, Welcome
+from ..site import Site
+from .events import Claim, Farewell, FromFollower, Hello, Input, LoggedIn, News, Open, Report, Taken, Welcome
 from .guest import Guest
 from .wire import Wire
 
@@ -12,7 +12,7 @@ from .wire import Wire
 class Host:
     """It holds what the follower says until `serve`."""
 
-    def __init__(self, turns: Turns, has_lease: Callable[[], bool]) -> None:
+    def __init__(self, site: Site, has_lease: Callable[[], bool]) -> None:
         self.wire: Wire[FromFollower] = Wire(FromFollower, self._on_event, has_lease)
         self.wire.gather = self._reports
         self.seat = 0
@@ -20,9 +20,11 @@ class Host:
         """The lead's link to itself. Those clients would not outlast it."""
         self.has_spoken = False
         self.account = b""
-        self._turns = turns
+        self._site = site
         self._house: House | None = None
         self._guests: dict[int, Guest] = {}
+        self._listening: dict[int, Guest] = {}
+        """The same, from `serve` until `part`."""
         self._stirred: dict[Guest, None] = {}
         self._claims: list[Claim] = []
         self._early: list[FromFollower] = []
@@ -37,7 +39,7 @@ class Host:
                 self._refuse(claim)
 
     def serve(self, house: House, safeguards: set[str]) -> None:
-        self._house = house
+        self._house, self._listening = house, self._guests
         self.wire.send(Welcome(safeguards))
         for guest in list(self._guests.values()):
             guest.replay()
@@ -49,32 +51,29 @@ class Host:
         self.wire.send(Report(claim.opening.number, [], claim.offset, claim.offset, None, None, False, is_over=True))
 
     def _on_event(self, event: FromFollower) -> None:
-        if isinstance(event, Hello) and self._house:  # too late: their wills are out, and they may have missed messages
-            for claim in event.claims:
-                self._refuse(claim)
-        elif isinstance(event, Hello):
-            self.has_spoken, self._claims = True, event.claims
+        if type(event) is Input and (guest := self._listening.get(event.number)):  # nearly all of them
+            guest.receive(event)
         elif isinstance(event, News):
             self.account = event.account
+        elif isinstance(event, Hello):
+            self.has_spoken, self._claims = True, [] if self._house else event.claims
+            for claim in event.claims if self._house else ():  # their wills are out, and they may have missed messages
+                self._refuse(claim)
         elif self._house is None:
             self._early.append(event)
-        elif self._is_parting:
-            return
         elif isinstance(event, Open):
-            self._add(event, self._house)
-        elif guest := self._guests.get(event.number):
-            match event:
-                case Input():
-                    guest.receive(event.data)
-                case Taken():
-                    guest.note_taken(event.total)
-                case LoggedIn():
-                    guest.note_login(event)
-                case Ended():
-                    guest.receive(event)
+            if not self._is_parting:
+                self._add(event, self._house)
+        elif guest := self._listening.get(event.number):
+            if isinstance(event, Taken):
+                guest.note_taken(event.total)
+            elif isinstance(event, LoggedIn):
+                guest.note_login(event)
+            else:
+                guest.receive(event)
 
     def _add(self, opening: Open, house: House) -> Guest:
-        guest = Guest(opening, house, self._turns, self.seat, self._note_news, self.wire.send)
+        guest = Guest(opening, house, self._site, self.seat, self._note_news, self.wire.send)
         guest.adapter.remote = None if self.is_own else guest
         self._guests[opening.number] = guest
         return guest
@@ -92,12 +91,12 @@ class Host:
 
     def lose(self) -> None:
         """For the end of the link, which ends every connection on it."""
-        for guest in () if self._is_parting else list(self._guests.values()):
+        for guest in list(self._listening.values()):
             guest.lose()
 
     def part(self) -> None:
         """For when the lead stops. The other brokers' clients keep their sessions, for the next."""
-        self._is_parting = True
+        self._is_parting, self._listening = True, {}
         for guest in list(self._guests.values()):
             if self.is_own:
                 guest.adapter.shut_down()

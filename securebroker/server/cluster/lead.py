@@ -123,7 +123,7 @@ class Lead:
                 await asyncio.sleep(0)
 
     async def _keep_link(self, connection: socket.socket) -> None:
-        host = Host(self._site.doorway.turns, self._lease.is_held)
+        host = Host(self._site, self._lease.is_held)
         try:
             if await self._shake_hands(host, connection):
                 await self._serve(host)

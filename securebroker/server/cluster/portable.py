@@ -10,6 +10,7 @@ from ...core.session import Session
 from ...mqtt import packets as mqtt
 from ...mqtt.encode import encode
 from ..adapter import BaseAdapter
+from ..brake import Tally
 from ..json_adapter import JsonAdapter
 from ..json_wire import Parsed
 from ..mqtt_adapter import MqttAdapter
@@ -33,6 +34,7 @@ class Ticket(Struct):
 class Portable(BaseAdapter[R]):
     acknowledged = _sent = 0
     """Deliveries at QoS 1, for a protocol whose clients acknowledge them."""
+    _ticket: Ticket | None = None
     _keep_alive_s: int
     _unanswered: list[R]
 
@@ -45,10 +47,26 @@ class Portable(BaseAdapter[R]):
     def _recover(self, ticket: Ticket, claim: Claim) -> list[R] | None:
         """The unanswered requests that are to be carried out. None if it is not safe to go on."""
 
+    def receive_valid(self, data: bytes) -> Tally:
+        """For input whose publishes are known to pass the constraints."""
+        return self.receive(data)
+
     def ticket(self) -> Ticket | None:
         """None if another lead could not start from here. Held publishes are answered out of turn."""
-        if not self._connected or (self._session.identity, self._session.client_id) in self._hub.waiting.lines:
+        lines = self._hub.waiting.lines
+        if not self._connected or (lines and (self._session.identity, self._session.client_id) in lines):
             return None
+        if not self._is_ticket_current():
+            self._ticket = self._make_ticket()
+        return self._ticket
+
+    def _is_ticket_current(self) -> bool:
+        ticket, session = self._ticket, self._session
+        return ticket is not None and (
+            not (ticket.groups or session.outbox.shares) or ticket.groups == session.present_in
+        )
+
+    def _make_ticket(self) -> Ticket:
         return Ticket(self._session.client_id, self._keep_alive_s, self._session.present_in)
 
     def standing(self, acknowledged: int) -> Standing | None:
@@ -92,10 +110,24 @@ class PortableMqtt(Portable[mqtt.Packet], MqttAdapter):
     def pending_bytes(self) -> int:
         return self._decoder.pending_bytes
 
-    def ticket(self) -> Ticket | None:
-        if ticket := super().ticket():
-            ticket.connect, ticket.aliases = self._connect, dict(self._publishing.aliases)
-        return ticket
+    def receive_valid(self, data: bytes) -> Tally:
+        if not self._connected:
+            return self.receive(data)
+        self._publishing.are_valid = True
+        try:
+            return self.receive(data)
+        finally:
+            self._publishing.are_valid = False
+
+    def _is_ticket_current(self) -> bool:
+        return (
+            self._ticket is not None
+            and self._ticket.aliases == self._publishing.aliases
+            and super()._is_ticket_current()
+        )
+
+    def _make_ticket(self) -> Ticket:
+        return structs.replace(super()._make_ticket(), connect=self._connect, aliases=dict(self._publishing.aliases))
 
     def carry_on(self, ticket: Ticket, claim: Claim, holder: str) -> bool:
         if is_carried_on := super().carry_on(ticket, claim, holder):

@@ -11,6 +11,7 @@ from ..greeter import Speech
 from ..json_adapter import Socket
 from .events import Claim, Ended, How, Input, LoggedIn, LogIn, Open, Report, Standing, Taken
 from .guest import OUTPUT_WINDOW_BYTES
+from .screen import Judge, Screen
 
 INPUT_WINDOW_BYTES = 256 * 1024  # a client is not read while the lead has this much of its input to deal with
 
@@ -20,13 +21,14 @@ class Uplink(Protocol):
 
 
 class Relay:
-    """An Adapter that understands nothing of what it passes on."""
+    """An Adapter that passes its input on as it is."""
 
     def __init__(
-        self, link: Link, speech: Speech, describe: Callable[[], Open], on_close: Callable[[], object]
+        self, link: Link, speech: Speech, judge: Judge, describe: Callable[[], Open], on_close: Callable[[], object]
     ) -> None:
         self._link = link
         self._socket = cast(Socket, link) if speech.is_json else None
+        self._screen = None if speech.is_json else Screen(judge, link.visitor)
         self._describe = describe
         self._on_close = on_close
         self._number = describe().number
@@ -54,8 +56,9 @@ class Relay:
     def receive(self, data: bytes) -> Tally:
         if not self._ending:
             self._unsettled += data
+            voucher = self._screen.voucher_for(data) if self._screen else ""
             if self._uplink:
-                self._uplink.send(Input(self._number, data))
+                self._uplink.send(Input(self._number, data, voucher))
                 self._forwarded = self._received
             self._regulate()
         return Tally()
@@ -117,6 +120,8 @@ class Relay:
         self._ticket = report.ticket or self._ticket
         if report.is_admitted:
             self._link.note_admission()
+            if self._screen:
+                self._screen.is_admitted = True
         self._write(report.output)
         self.close() if report.is_over else self._regulate()
 
