@@ -288,6 +288,35 @@ async def test_store_follows_a_synchronous_standby_that_is_promoted():
 
 
 @in_a_loop
+async def test_host_that_refuses_does_not_end_the_wait_for_another(place):
+    with Postgres() as stranger:
+        with pytest.raises(Unreachable, match=r"Connection refused.*another of its hosts.*does not exist"):
+            await elect(with_ports(place.url, free_port(), stranger.port))
+        with pytest.raises(StoreError, match="does not exist") as raised:
+            await elect(with_ports(f"{place.url}_not", place.server.port, stranger.port))
+    assert raised.type is StoreError
+
+
+@in_a_loop
+async def test_limits_that_the_server_sets_on_time_are_lifted(place):
+    await elect(place.url)
+    place.query("ALTER TABLE dead_letter ADD CHECK (pg_sleep(0.4) IS NOT NULL)")
+    limits = place.query("SELECT name FROM pg_settings WHERE name IN ('statement_timeout', 'transaction_timeout')")
+    url = f"{place.url}?" + "&".join(f"{name}=300" for (name,) in limits)
+    async with asyncio.timeout(PATIENCE_S), opened(url, await elect(place.url)) as store:
+        await store.commit(one_letter())
+
+
+@in_a_loop
+async def test_store_works_in_a_database_that_publishes_all_its_tables(place):
+    place.query("CREATE PUBLICATION everything FOR ALL TABLES")
+    source = RandomChanges(0)
+    async with asyncio.timeout(PATIENCE_S), place.opened() as (store, _):
+        for _ in range(30):
+            await store.commit(source.next())
+
+
+@in_a_loop
 async def test_retry_of_an_applied_commit_waits_for_the_synchronous_standby():
     waiting = "SELECT pid FROM pg_stat_activity WHERE wait_event = 'SyncRep'"
     with Postgres() as primary:

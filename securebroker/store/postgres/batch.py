@@ -6,9 +6,7 @@ from typing import Any
 from ..interface import Changes, LetterChanges
 from ..rows import Row, edits, letter_columns
 
-MAX_PART_BYTES = (
-    16 * 2**20
-)  # a larger batch takes several statements: the server copies a value, and takes 1 GB at most
+MAX_PART_BYTES = 16 * 2**20  # a larger batch takes several statements, as the server takes 1 GB at most in one
 ROW_BYTES = 200  # what a row counts for beyond its message
 
 _WITH_MESSAGES = ("payload", "chunk", "message", "will", "retained")

@@ -50,6 +50,15 @@ def explain(error: Exception, database: Database) -> SecureBrokerError:
     return _passing(database, "the connection was lost")
 
 
+def of_all_hosts(faults: list[SecureBrokerError]) -> SecureBrokerError:
+    """It lasts only if every host's does: a standby that refuses us says nothing of a primary that is restarting."""
+    passing = [fault for fault in faults if isinstance(fault, Unreachable)]
+    lasting = [fault for fault in faults if not isinstance(fault, Unreachable)]
+    if passing and lasting:
+        return Unreachable(f"{passing[0]}. At another of its hosts: {lasting[0]}")
+    return faults[0]
+
+
 def bad_url(database: Database) -> ConfigError:
     """Without the driver's own words, which quote what they could not parse."""
     return ConfigError(

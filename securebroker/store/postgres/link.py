@@ -12,8 +12,7 @@ from asyncpg.connect_utils import SessionAttribute
 
 from ...config.database import Database
 from ...errors import SecureBrokerError
-from ..interface import Unreachable
-from .faults import FAULTS, bad_url, explain
+from .faults import FAULTS, bad_url, explain, of_all_hosts
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -35,6 +34,7 @@ _SETTINGS = {
     "tcp_keepalives_interval": "5",
     "tcp_keepalives_count": "3",
     "statement_timeout": "0",
+    "transaction_timeout": "0",  # from PostgreSQL 17 on
     # A queue is empty when it is analysed and long a moment later, so no plan may depend on statistics.
     "plan_cache_mode": "force_generic_plan",
     "enable_seqscan": "off",
@@ -45,6 +45,7 @@ _SETTINGS = {
 }
 _CONFIGURE = """
     SELECT set_config(name, value, false) FROM unnest($1::text[], $2::text[]) AS setting (name, value)
+    WHERE current_setting(name, true) IS NOT NULL
     UNION ALL
     SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') <> 'remote_apply'
 """
@@ -96,7 +97,7 @@ class Link:
                     return found
                 except SecureBrokerError as fault:
                     faults.append(fault)
-            raise next((fault for fault in faults if not isinstance(fault, Unreachable)), faults[0])
+            raise of_all_hosts(faults)
         finally:
             for task in attempts:
                 if not task.cancel() and not task.cancelled() and not task.exception():

@@ -221,4 +221,8 @@ BEGIN
             autovacuum_vacuum_cost_delay = 0, toast.autovacuum_vacuum_cost_delay = 0,
             vacuum_truncate = off, toast.vacuum_truncate = off)', name);
     END LOOP;
+    -- These have no primary key. A publication FOR ALL TABLES would otherwise forbid updating them.
+    FOREACH name IN ARRAY '{lead, tally, subscription, retained, topic, safeguard}'::text[] LOOP
+        EXECUTE format('ALTER TABLE %I REPLICA IDENTITY FULL', name);
+    END LOOP;
 END $$;
