@@ -25,6 +25,7 @@ REFUSAL = mqtt.ConnAck(code=Reason.NOT_AUTHORIZED)
 @pytest.fixture
 def hurried(monkeypatch):
     monkeypatch.setattr(roster, "QUICK_TIMEOUT_S", 0.5)
+    monkeypatch.setattr(roster, "SLOW_TIMEOUT_S", 1.5)
     monkeypatch.setattr(watchdog, "TICK_S", 0.2)
 
 
@@ -83,10 +84,14 @@ def test_first_connection_names_each_cause(played, dialling, hurried):
         connecting.result(PATIENCE_S)
 
 
-def test_first_connection_gives_a_silent_broker_a_second_chance(played, dialling, hurried):
+def test_first_connection_gives_a_silent_broker_a_second_and_longer_chance(played, dialling, hurried, monkeypatch):
+    monkeypatch.setattr(roster, "SLOW_TIMEOUT_S", PATIENCE_S)
     connecting = dialling(slow := played(), SimpleNamespace(url=absent()))
     slow.accept()
-    slow.accept(mqtt.ConnAck(), mqtt.Disconnect())
+    link = slow.accept()
+    with pytest.raises(TimeoutError):
+        connecting.result(1.5 * roster.QUICK_TIMEOUT_S)
+    link.send(mqtt.ConnAck(), mqtt.Disconnect())
     assert connecting.result(PATIENCE_S)
 
 

@@ -61,9 +61,5 @@ class Delivery:
         own = self.packet
         if 2 in (own.qos, packet.qos):
             return own.qos == packet.qos
-        is_same = (own.topic, own.payload, own.properties.user) == (
-            packet.topic,
-            packet.payload,
-            packet.properties.user,
-        )
-        return is_same and self.holders > 0
+        is_same = (own.topic, own.payload) == (packet.topic, packet.payload)
+        return is_same and own.properties.user == packet.properties.user and self.holders > 0

@@ -39,7 +39,7 @@ class Endpoint:
 
 
 def split_urls(urls: Urls) -> list[str]:
-    given = urls.split(",") if isinstance(urls, str) else urls
+    given = [urls] if isinstance(urls, str) else urls
     if not isinstance(given, Sequence) or not given or not all(isinstance(url, str) for url in given):
         raise ConfigError(f"the URL must be a str, or a list of one or more; {_USAGE}")
     return [url.strip() for each in given for url in each.split(",")]

@@ -1,6 +1,7 @@
 """The brokers that a client may use, and when it tries which."""
 
 import asyncio
+import math
 import random
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -42,9 +43,12 @@ class Roster:
         if self.has_several and (timeout is None or timeout > QUICK_TIMEOUT_S):
             each_s = QUICK_TIMEOUT_S
         connection = await self._go_round(self._endpoints, each_s, faults)
-        if not connection and self.has_several and (timeout is None or clock() - began < timeout):
-            silent = [endpoint for endpoint, fault in faults.items() if isinstance(fault, Silence)]
-            connection = await self._go_round(silent, each_s, faults)  # they may have been changing their lead
+        silent = [endpoint for endpoint, fault in faults.items() if isinstance(fault, Silence)]
+        left_s = math.inf if timeout is None else timeout - (clock() - began)
+        if not connection and self.has_several and silent and left_s > 0:
+            # They may have been changing their lead, or be behind a slow network.
+            each_s = min(max(left_s / len(silent), QUICK_TIMEOUT_S), SLOW_TIMEOUT_S)
+            connection = await self._go_round(silent, each_s, faults)
         if not connection:
             raise _summary(faults)
         return connection
