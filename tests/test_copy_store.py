@@ -129,7 +129,7 @@ def test_damaged_store_is_refused(target, spoil):
         copy(target)
 
 
-@pytest.mark.parametrize("arguments", [("{}", "data"), ("data", "my{}")])
+@pytest.mark.parametrize("arguments", [("{}", "data"), ("data", "my{}"), ("my", "data", "{}")])
 def test_mistaken_arguments_are_not_echoed(cli, target, arguments):
     unpack()
     done = cli("copy-store", *(each.format(target.url) for each in arguments))

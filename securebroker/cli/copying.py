@@ -26,8 +26,9 @@ _LABELS = {
 }
 
 
-@app.command("copy-store")
+@app.command("copy-store", context_settings={"allow_extra_args": True})  # typer would echo them, password and all
 def copy_store(
+    context: typer.Context,
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The --data of a stopped broker, or a backup.")],
     url: Annotated[str, typer.Argument(metavar="URL", help="postgresql://USER:PASSWORD@HOST/NAME, or env:VARIABLE.")],
 ) -> None:
@@ -37,6 +38,8 @@ def copy_store(
     from ..config.database import Database, may_hold_a_password
     from ..store import postgres
 
+    if context.args:
+        raise ConfigError("give one folder and one URL, and quote either if it has spaces")
     if may_hold_a_password(folder):
         raise ConfigError("name the folder first and the database second: securebroker copy-store FOLDER URL")
     (database := Database(url)).reveal()
