@@ -23,7 +23,7 @@ def show_brokers(brokers: list[Row]) -> None:
 
 
 def _cells(broker: Row) -> tuple[object, ...]:
-    role = "lead" if broker["is_lead"] else "relay"
+    role = "lead" if broker["is_lead"] else "follower"
     digests = ((broker[kind] or "none") + " (differs)" * (kind in broker["differs"]) for kind in _RULES)
     figures = broker["version"], age(broker["uptime_s"]), broker["connections"]
     return broker["name"], role, *figures, *digests, broker["problem"] or "ok"
