@@ -34,7 +34,7 @@ def digesting() -> Iterator[Digest]:
 
 def note_content(content: bytes | str) -> None:
     """Text counts the same whatever its line ends, and however many end it."""
-    if isinstance(content, str):
-        content = "\n".join(content.rstrip().splitlines()).encode(errors="surrogatepass")
     if digest := _digesting.get(None):
+        if isinstance(content, str):
+            content = "\n".join(content.rstrip().splitlines()).encode(errors="surrogatepass")
         digest.add(content)
