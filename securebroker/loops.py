@@ -26,6 +26,11 @@ async def first_of(*jobs: Coroutine[Any, Any, object]) -> None:
             task.cancel()
 
 
+def first_failure(error: BaseException) -> BaseException:
+    """Freed from its task groups."""
+    return first_failure(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def on_stop_signals(stop: Callable[[], object]) -> None:
     """Has the running loop call `stop` for SIGINT and SIGTERM."""
     loop = asyncio.get_running_loop()

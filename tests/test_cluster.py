@@ -222,6 +222,16 @@ def test_large_packets_and_a_reader_that_pauses_lose_nothing(join, connect, dial
     assert reader.payloads(len(payloads)) == payloads
 
 
+def test_will_of_a_client_that_dies_while_it_is_not_read_goes_out(join, connect):
+    lead, other = join(constraints="slow { rate=1/h }"), join()
+    (watcher := connect(lead)).subscribe("wills")
+    (client := connect(other, will=mqtt.Will("wills", b"gone", 1))).publish("slow")
+    client.send(mqtt.Publish("slow", bytes(2**22 - 100), 1, packet_id=2), mqtt.PingReq())
+    client.expect(mqtt.PingResp)
+    client.sock.close()
+    assert watcher.receive().payload == b"gone"
+
+
 def test_lead_takes_no_link_from_a_stranger(join, connect, postgres, database_url):
     broker = join()
     [(address, certificate)] = postgres.query(database_url, "SELECT address, certificate FROM securebroker.seat")

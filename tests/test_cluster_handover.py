@@ -6,10 +6,11 @@ import pytest
 from support.cluster import Cluster
 from support.jsonclient import JsonClient
 from support.raw import props
-from support.waiting import wait_until
+from support.waiting import PATIENCE_S, wait_until
 
 from securebroker.mqtt import packets as mqtt
 from securebroker.mqtt.encode import encode
+from securebroker.security import passwords
 
 
 @pytest.fixture
@@ -132,3 +133,55 @@ def test_woken_lead_acknowledges_nothing(cluster, connect, leave):
     writer.send(mqtt.Publish("t", b"the old lead knows of no subscriber", 1, packet_id=1))
     old.wake()
     assert writer.read() is None
+
+
+@pytest.mark.parametrize("durable", ["writer", "bystander"])
+def test_qos_2_publish_that_was_committed_and_not_answered_reaches_a_clean_neighbour(cluster, connect, leave, durable):
+    here = cluster.followers[0]
+    (reader := connect(here)).subscribe("t", 2)
+    writer = connect(here, "writer", durable=durable == "writer")
+    if durable == "bystander":
+        leave(here, "away", "t")
+    lost = cluster.lead.cable.lose_answer((0x7A5B).to_bytes(4), then=cluster.lead.kill)
+    writer.send(mqtt.Publish("t", b"once", 2, packet_id=0x7A5B))
+    assert lost.wait(PATIENCE_S)
+    assert writer.expect(mqtt.PubRec).code == 0
+    assert reader.receive().payload == b"once"
+    reader.assert_quiet()
+
+
+def test_client_that_gives_up_or_is_cut_off_while_there_is_no_lead_leaves_no_will(
+    cleanup, tmp_path, database_url, dial
+):
+    def log_in(name):
+        will = mqtt.Will("wills", name.encode(), 1)
+        (client := dial(here)).send(mqtt.Connect(mqtt.V5, "", True, 0, will, name, b"secret"))
+        return client
+
+    for name in "expelled", "impatient", "watcher":
+        passwords.set_password(tmp_path / "users.txt", name, b"secret")
+    cluster = Cluster(cleanup, tmp_path, database_url, switches=("--passwords", "users.txt"), size=2)
+    [here] = cluster.followers
+    expelled, watcher = log_in("expelled"), log_in("watcher")
+    expelled.expect(mqtt.ConnAck), watcher.expect(mqtt.ConnAck)
+    watcher.subscribe("wills")
+    cluster.lead.kill()
+    wait_until(lambda: "lost the link" in here.log, "the follower to notice")
+    log_in("impatient").vanish()
+    assert cluster.terms == 1
+    passwords.set_password(tmp_path / "users.txt", "expelled", b"other")
+    assert expelled.read() is None
+    watcher.assert_quiet()
+
+
+def test_publishers_that_are_or_were_held_up_come_through_a_stop(cleanup, tmp_path, database_url, connect, admin_of):
+    cluster = Cluster(cleanup, tmp_path, database_url, "slow { rate=1/h }\nbrisk { rate=5/s }", size=2)
+    waiting, done = connect(cluster.followers[0], "w", durable=True), connect(cluster.followers[0])
+    for _ in range(8):
+        done.publish("brisk")
+    waiting.publish("slow")
+    waiting.send(mqtt.Publish("slow", b"is sent again", 2, packet_id=9))
+    waiting.assert_quiet()
+    cluster.replace_lead("stop")
+    assert admin_of(cluster.lead).ask("dead-letters/list")["letters"] == []
+    done.assert_quiet()

@@ -38,6 +38,18 @@ def test_digest_goes_by_contents_alone():
     assert AccessRules(OptionalFile(), "a { publish=* }").digest
 
 
+def test_digest_tells_which_schema_goes_where_and_is_the_same_after_a_reload():
+    def rules_with(*types):
+        for name, kind in zip("abc", types, strict=True):
+            Path(f"{name}.json").write_text(json.dumps({"type": kind}))
+        return Rules(Settings([]), "\n".join(f"{n} {{ schema={name}.json }}" for n, name in enumerate("abca")))
+
+    other, rules = rules_with("number", "string", "string").digest, rules_with("number", "string", "number")
+    before = rules.digest
+    assert asyncio.run(rules.reload(asked=True)).loaded
+    assert other != before == rules.digest
+
+
 def test_digest_follows_a_reload_only_if_that_succeeds():
     rules = rules_in("here")
     for schema, is_good in ("{", False), ('{"type": "array"}', True):

@@ -11,13 +11,13 @@ _digesting: ContextVar["Digest"] = ContextVar("digest")
 
 
 class Digest:
-    """Of contents alone, in the order of their first reading. It is empty if nothing was read."""
+    """Of contents alone, in the order of their reading. It is empty if nothing was read."""
 
     def __init__(self) -> None:
-        self._hashes: dict[bytes, None] = {}
+        self._hashes: list[bytes] = []
 
     def add(self, content: bytes) -> None:
-        self._hashes[sha256(content).digest()] = None
+        self._hashes.append(sha256(content).digest())
 
     def __str__(self) -> str:
         return sha256(b"".join(self._hashes)).hexdigest()[:DIGEST_CHARS] if self._hashes else ""

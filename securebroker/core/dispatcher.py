@@ -79,11 +79,6 @@ class Dispatcher:
     def route_for(self, topic: str) -> Route:
         return self._routes.resolve(topic)
 
-    def keeps(self, message: Envelope) -> bool:
-        """Whether the store may get this message, if it is accepted."""
-        route = self._routes.resolve(message.topic)
-        return message.retain or any(feed.keeps(route.policy.lane) for feed in route.feeds)
-
     def bar_for(self, identity: str, topic: str) -> Verdict | None:
         """Why nothing that this identity publishes to this topic goes to subscribers."""
         route = self._routes.resolve(topic)

@@ -1,6 +1,7 @@
 """One client's state: its subscriptions and memberships, and its part in the QoS 2 exchanges of both directions."""
 
 from collections.abc import Container
+from typing import cast
 
 from msgspec import structs
 
@@ -109,10 +110,11 @@ class Session:
             if (outlet := self.outbox.outlet) and outlet.remote:
                 outlet.remote.stir()
 
-        self.durable = True
-        self._read_all()
-        self.save_now()
-        self._journal.after(note_safety)
+        if not self.durable:
+            self.durable = True
+            self._read_all()
+            self.save_now()
+            self._journal.after(note_safety)
 
     def _read_all(self) -> None:
         for topic_filter, subscription in self.subscriptions.items():
@@ -277,11 +279,21 @@ class Session:
         if verdict.awaits is not None:
             return verdict
         if not is_failure(verdict.code) or not (hears_refusals or verdict.code == Reason.QUOTA_EXCEEDED):
-            if self.holder and not self.durable and self._services.dispatcher.keeps(message):
-                self.make_durable()
+            if self.holder:
+                self._store_all_or_nothing(message)
             self.unreleased.add(packet_id)
             self._save_receipt(packet_id, True)  # in the message's own transaction: both survive, or neither
         return verdict
+
+    def _store_all_or_nothing(self, message: Envelope) -> None:
+        """The next core may be sent this publish again. With the receipt it would pass it on to nobody, and without
+        it to everybody. So the store gets the receipt and every copy, or none of them.
+        """
+        route = self._services.dispatcher.route_for(message.topic)
+        if self.durable or message.retain or any(feed.keeps(route.policy.lane) for feed in route.feeds):
+            self.make_durable()
+            for subscription in self._services.feeds.undecided(route.feeds):
+                cast(Session, subscription.subscriber.backlog.owner).make_durable()
 
     def forget_receipt(self, packet_id: int) -> bool:
         """For a PUBREL. False if the identifier is unknown."""

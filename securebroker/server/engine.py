@@ -75,11 +75,11 @@ class Engine:
 
     async def _tick(self) -> None:
         hub, loop = self.hub, asyncio.get_running_loop()
-        lead_s = hub.clock() - loop.time()
+        offset_s = hub.clock() - loop.time()
         while True:
             await asyncio.sleep(TICK_S)
-            jump_s = hub.clock() - loop.time() - lead_s
-            lead_s += jump_s
+            jump_s = hub.clock() - loop.time() - offset_s
+            offset_s += jump_s
             if abs(jump_s) >= CLOCK_JUMP_S:
                 way = "forward" if jump_s > 0 else "back"
                 log.warning("the system's clock has jumped %s by %.0f s, and expiries go by it", way, abs(jump_s))

@@ -7,7 +7,7 @@ from pathlib import Path
 from ..config.database import Database
 from ..errors import SecureBrokerError
 from ..logs import log
-from ..loops import first_of
+from ..loops import first_failure, first_of
 from ..store.sqlite import SqliteStore
 from .engine import Engine
 from .reload import log_warnings
@@ -45,8 +45,9 @@ class Service(Setup):
                     async with site.opened():
                         on_ready()
                         await asyncio.wait([working])
-        except BaseExceptionGroup as group:
-            raise _sole_failure(group) from None
+        except BaseExceptionGroup as group:  # which only a bug keeps, for the traceback
+            first = first_failure(group)
+            raise first if isinstance(first, SecureBrokerError) else group from None
         log.info("stopped")
 
 
@@ -60,11 +61,3 @@ async def _run_alone(site: Site, folder: Path, stop: asyncio.Event, on_ready: Ca
         await engine.run(stop, on_ready)
     finally:
         await store.close()
-
-
-def _sole_failure(group: BaseExceptionGroup[BaseException]) -> BaseException:
-    """An error that users are meant to see, freed from its task groups. A bug keeps them, for the traceback."""
-    first: BaseException = group
-    while isinstance(first, BaseExceptionGroup):
-        first = first.exceptions[0]
-    return first if isinstance(first, SecureBrokerError) else group

@@ -197,13 +197,13 @@ class Cable:
         while self._sockets:
             _hang_up(self._sockets.pop())
 
-    def lose_answer(self, marker):
+    def lose_answer(self, marker, then=lambda: None):
         """The next request that contains the bytes `marker` arrives, and its connection closes in place of the answer.
 
-        Returns an event that is set when it has.
+        `then` is called just before. Returns an event that is set when it has.
         """
         self._lost.clear()
-        self._marker = marker
+        self._marker, self._before_closing = marker, then
         return self._lost
 
     def _accept(self):
@@ -234,6 +234,7 @@ class Cable:
                 if not data:
                     return
                 if ready.fileobj is not client and is_doomed:
+                    self._before_closing()
                     self._lost.set()
                     return
                 if ready.fileobj is client and self._marker and self._marker in data:

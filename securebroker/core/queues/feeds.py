@@ -172,6 +172,11 @@ class Feeds:
     def matching(self, topic: str) -> list[Feed]:
         return [feed for feeds in self._tree.matching(topic) for feed in feeds.values()]
 
+    def undecided(self, feeds: list[Feed]) -> list[Subscription]:
+        """Their subscriptions with Keeps.ON_DEMAND."""
+        readers = (each for feed in feeds if feed.keepers[Keeps.ON_DEMAND] for each in feed.readers)
+        return [each for each in readers if each.keeps is Keeps.ON_DEMAND]
+
     # Subscriptions
 
     def subscribe(
@@ -310,9 +315,8 @@ class Feeds:
 
     def append(self, feeds: list[Feed], lane: Lane, messages: list[Envelope]) -> None:
         if self._on_demand_count and messages[0].qos:
-            for subscription in [each for feed in feeds if feed.keepers[Keeps.ON_DEMAND] for each in feed.readers]:
-                if subscription.keeps is Keeps.ON_DEMAND:
-                    self.on_demand(subscription, messages[0])
+            for subscription in self.undecided(feeds):
+                self.on_demand(subscription, messages[0])
         self._streams.append([feed.lanes.get(lane.name) or self.stream_for(feed, lane) for feed in feeds], messages)
 
     def stream_for(self, feed: Feed, lane: Lane) -> Stream:

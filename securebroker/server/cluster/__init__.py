@@ -6,7 +6,7 @@ limits behave exactly as they do on one broker. Each of the others ends its clie
     client - Channel - Relay - Follower ==link== Host - Guest - adapter - core - PostgreSQL
              '------ any broker ------'          '---------- the lead ----------'
 
-A relay keeps its client's input until the lead has answered it, and a ticket that describes the connection. With
+A relay keeps its client's input until the lead has answered it, and a passport that describes the connection. With
 those, the next lead carries the connection on. The lead also follows itself, for the clients that it had before.
 """
 

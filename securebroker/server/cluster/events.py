@@ -42,7 +42,7 @@ class Claim(Struct, array_like=True):
     """A connection that the last lead served."""
 
     opening: Open
-    ticket: bytes
+    passport: bytes
     standing: Standing
     offset: int
     """Where the input that no lead has answered begins."""
@@ -117,7 +117,7 @@ class Report(_Event):
     """Bytes of input that have been read."""
     settled: int
     """Those of them that are answered for, and so never to be sent again."""
-    ticket: bytes | None
+    passport: bytes | None
     """If it has changed."""
     standing: Standing | None
     """None if no other lead could carry on."""

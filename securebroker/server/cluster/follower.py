@@ -3,9 +3,9 @@
 import asyncio
 import os
 import ssl
-from collections.abc import Callable
 from functools import partial
 from itertools import count
+from typing import Protocol
 
 from ...config.switches import parse_address
 from ...errors import SecureBrokerError
@@ -19,29 +19,39 @@ from .events import VERSION, Farewell, FromLead, Hello, Invitation, LogIn, News,
 from .lease import Lease
 from .relay import Relay
 from .screen import Judge
-from .wire import Wire
+from .trunk import Trunk
 
 DIAL_TIMEOUT_S = 3.0
 REDIAL_S = 0.1
 MAX_ORPHANED_S = 15.0  # clients wait this long for a lead, and are then closed so that they try another broker
 
 
+class Owner(Protocol):
+    """Whatever it raises ends the follower."""
+
+    own_address: str
+    """Where this broker finds its own port for links. The one that it gives the others may lead through a NAT."""
+
+    @property
+    def name(self) -> str: ...
+
+    def welcomed(self, safeguards: set[str]) -> None:
+        """A lead has begun to serve, on a store that remembers these."""
+
+    def orphaned(self, problem: str) -> None:
+        """No lead could be reached in MAX_ORPHANED_S."""
+
+
 class Follower:
-    def __init__(
-        self, site: Site, lease: Lease, name: Callable[[], str], on_welcome: Callable[[set[str]], None]
-    ) -> None:
-        """`on_welcome` hears whenever a lead begins to serve, and of the safeguards that the store remembers."""
+    def __init__(self, site: Site, lease: Lease, owner: Owner) -> None:
         self.problem: str | None = "it has not joined the cluster yet"
-        self.on_orphaned: Callable[[str], None] = lambda _: None
-        """Hears why no lead could be reached in MAX_ORPHANED_S."""
         self._site = site
         self._lease = lease
-        self._name = name
-        self._on_welcome = on_welcome
+        self._owner = owner
         self._judge = Judge(site.setup)
         self._relays: dict[int, Relay] = {}
         self._numbers = count(1)
-        self._wire: Wire[FromLead] | None = None
+        self._trunk: Trunk[FromLead] | None = None
         self._linked_at = 0.0
         self._is_certain = False
 
@@ -49,8 +59,8 @@ class Follower:
         number = next(self._numbers)
         describe, forget = partial(self._describe, number, link, speech), partial(self._relays.pop, number, None)
         relay = self._relays[number] = Relay(link, speech, self._judge, describe, forget)
-        if self._wire:
-            relay.link_to(self._wire)
+        if self._trunk:
+            relay.link_to(self._trunk)
         return relay
 
     def _describe(self, number: int, link: Link, speech: Speech) -> Open:
@@ -58,7 +68,7 @@ class Follower:
         return Open(
             number,
             speech,
-            self._name(),
+            self._owner.name,
             visitor.peer,
             asyncio.get_running_loop().time() - link.opened_at,
             shown.identity,
@@ -92,28 +102,29 @@ class Follower:
         said = b""
         while True:
             await self._lease.look()
-            if self._wire and not self.problem and self._lease.report != said:
-                self._wire.send(News(said := self._lease.report))
+            if self._trunk and not self.problem and self._lease.report != said:
+                self._trunk.send(News(said := self._lease.report))
 
     async def _use_link(self, lead: Seat, context: ssl.SSLContext) -> None:
         loop = asyncio.get_running_loop()
-        wire: Wire[FromLead] = Wire(FromLead, lambda event: self._on_event(wire, lead, event), self._lease.is_held)
+        trunk: Trunk[FromLead] = Trunk(FromLead, lambda event: self._on_event(trunk, lead, event), self._lease.is_held)
+        address = self._owner.own_address if lead.id == self._lease.seat else lead.address
         cause = "it does not let this broker in"
         try:
             async with asyncio.timeout(DIAL_TIMEOUT_S):
-                await loop.create_connection(lambda: wire, *parse_address(lead.address), ssl=context)
-            await wire.wait_closed()
+                await loop.create_connection(lambda: trunk, *parse_address(address), ssl=context)
+            await trunk.wait_closed()
         except OSError as error:
             cause = _explain(error)
         finally:
-            wire.close()
-            if was_linked := self._wire is wire:
+            trunk.close()
+            if was_linked := self._trunk is trunk:
                 self._unlink()
         if not was_linked:
             self.problem = f"cannot reach the lead at {printable(lead.address)}: {cause}"
 
     def _unlink(self) -> None:
-        self._wire, self._linked_at, self._lease.awaits_lead = None, asyncio.get_running_loop().time(), True
+        self._trunk, self._linked_at, self._lease.awaits_lead = None, asyncio.get_running_loop().time(), True
         if self.problem is None and not self._is_certain and self._site.doorway.accepting:
             log.warning("lost the link to the lead; clients wait up to %g s for another", MAX_ORPHANED_S)
         self.problem = "the cluster is changing its lead"
@@ -122,22 +133,23 @@ class Follower:
 
     def _give_up(self) -> None:
         problem = f"{self.problem}; every broker must be able to reach every other, at the address that --peer gives"
-        self.on_orphaned(problem)
+        self._owner.orphaned(problem)
         if self._site.doorway.accepting:
             log.error("closed every connection: %s", problem)
         self._site.cut_off_clients()
         for relay in list(self._relays.values()):
             relay.close()
 
-    def _on_event(self, wire: Wire[FromLead], lead: Seat, event: FromLead) -> None:
+    def _on_event(self, trunk: Trunk[FromLead], lead: Seat, event: FromLead) -> None:
         match event:
-            case Report() | LogIn():
-                if relay := self._relays.get(event.number):
-                    relay.heed(event) if isinstance(event, Report) else relay.log_in(event)
+            case Report() if relay := self._relays.get(event.number):
+                relay.heed(event)
+            case LogIn() if relay := self._relays.get(event.number):
+                relay.log_in(event)
             case Invitation(version):
-                self._link(wire, version)
+                self._link(trunk, version)
             case Welcome(safeguards):
-                self._on_welcome(safeguards)
+                self._owner.welcomed(safeguards)
                 self.problem = None
                 if lead.id != self._lease.seat:
                     log.info("following the lead at %s", printable(lead.address))
@@ -145,15 +157,15 @@ class Follower:
                 self._site.hang_up.set()
             case Farewell():
                 self._is_certain = True
-                wire.close()
+                trunk.close()
 
-    def _link(self, wire: Wire[FromLead], version: int) -> None:
+    def _link(self, trunk: Trunk[FromLead], version: int) -> None:
         if version != VERSION:
             raise SecureBrokerError("the lead runs a version that this one cannot work with; use the same on all")
-        self._wire, self._is_certain, self._lease.awaits_lead = wire, False, False
-        wire.send(Hello([claim for relay in self._relays.values() if (claim := relay.claim())]))
+        self._trunk, self._is_certain, self._lease.awaits_lead = trunk, False, False
+        trunk.send(Hello([claim for relay in self._relays.values() if (claim := relay.claim())]))
         for relay in self._relays.values():
-            relay.link_to(wire)
+            relay.link_to(trunk)
 
 
 def _explain(error: OSError) -> str:

@@ -10,7 +10,9 @@ from typing import Any, cast
 
 from msgspec import msgpack
 
+from ...core.later import Later
 from ...errors import Rejected
+from ...logs import log
 from ...security.trust import Objection
 from ..adapter import House
 from ..brake import Brake, Tally
@@ -19,7 +21,7 @@ from ..gate import Credentials
 from ..greeter import adapter_for
 from ..site import Site
 from .events import Claim, Ended, How, Input, LoggedIn, LogIn, Open, Report
-from .portable import Portable, PortableJson, PortableMqtt, Ticket
+from .portable import Passport, Portable, PortableJson, PortableMqtt
 
 OUTPUT_WINDOW_BYTES = 512 * 1024  # with this much that the client's socket has not taken, queued messages stay queued
 
@@ -57,15 +59,16 @@ class Guest:
         self._awaited: int | None = None
         """How much of the output the client's socket must have before any more is due."""
         self._busy_s = 0.0
-        self._ticket: Ticket | None = None
-        self._ticket_sent: Ticket | None = None
+        self._passport: Passport | None = None
+        self._passport_sent: Passport | None = None
         self._login: asyncio.Future[LoggedIn] | None = None
         self._is_admitted = self._is_flushed = False
         house = replace(house, is_admin=self._is_admin)
         self.adapter = cast(Portable[Any], adapter_for(house, self, opening.speech, PortableMqtt, PortableJson))
+        self.adapter.on_own_progress = Later(self._mark)
 
     def _is_admin(self, _: Credentials) -> bool:
-        """Its own broker says so, unless that has overlooked the access rules which are in force here."""
+        """As its own broker says. But one with no certificate is none under access rules, and the lead's count."""
         return self._opening.is_admin and (self._opening.has_certificate or self._hub.dispatcher.access is None)
 
     # What the host calls
@@ -73,18 +76,20 @@ class Guest:
     def carry_on(self, claim: Claim) -> bool:
         self._consumed = self._settled = claim.offset
         self._received = claim.offset + len(claim.doubtful) + len(claim.fresh)
-        return self.adapter.carry_on(msgpack.decode(claim.ticket, type=Ticket), claim, self.holder)
+        return self.adapter.carry_on(msgpack.decode(claim.passport, type=Passport), claim, self.holder)
 
     def replay(self) -> None:
         self.adapter.replay()
         self._mark()
 
     def receive(self, item: Input | Ended) -> None:
-        if isinstance(item, Ended) and item.how is not How.HUNG_UP:
-            self._end(item)
-        else:
+        if isinstance(item, Input) or (self.needs_login and item.how is How.HUNG_UP):  # which waits for the login
             self._input.append(item)
             self._go_on()
+            return
+        if item.how is How.HUNG_UP:  # now, as what has paused it may never pass
+            self.catch_up()
+        self._end(item)
 
     def note_taken(self, total: int) -> None:
         was_congested, self._taken = self.congested, total
@@ -106,11 +111,11 @@ class Guest:
 
     def report(self) -> Report:
         output, self._output = list(map(b"".join, self._output)), []
-        ticket, standing = None, self.adapter.standing(self._acknowledged) if self._ticket else None
-        if self._ticket and self._ticket is not self._ticket_sent:
-            ticket, self._ticket_sent = msgpack.encode(self._ticket), self._ticket
+        passport, standing = None, self.adapter.standing(self._acknowledged) if self._passport else None
+        if self._passport and self._passport is not self._passport_sent:
+            passport, self._passport_sent = msgpack.encode(self._passport), self._passport
         is_admitted, self._is_admitted = self._is_admitted, False
-        return Report(self.number, output, self._consumed, self._settled, ticket, standing, is_admitted, self.is_over)
+        return Report(self.number, output, self._consumed, self._settled, passport, standing, is_admitted, self.is_over)
 
     # Input
 
@@ -131,7 +136,12 @@ class Guest:
             return None
         self._received += len(item.data)
         is_valid = item.voucher and item.voucher == self._rules.digest
-        tally = self.adapter.receive_valid(item.data) if is_valid else self.adapter.receive(item.data)
+        try:
+            tally = self.adapter.receive_valid(item.data) if is_valid else self.adapter.receive(item.data)
+        except Exception:  # no client is worth the others on its trunk
+            log.exception("the input of %s could not be dealt with", self.peer)
+            self.lose()
+            return None
         self._mark()
         return tally
 
@@ -149,10 +159,10 @@ class Guest:
         """Settles the input so far in the very turn that the journal lets its answers go."""
         adapter = self.adapter
         whole = self._received - adapter.pending_bytes
-        self._hub.journal.after(partial(self._settle, self._received, whole, adapter.acknowledged, adapter.ticket()))
+        self._hub.journal.after(partial(self._settle, self._received, whole, adapter.acknowledged, adapter.passport()))
 
-    def _settle(self, consumed: int, settled: int, acknowledged: int, ticket: Ticket | None) -> None:
-        self._consumed, self._settled, self._acknowledged, self._ticket = consumed, settled, acknowledged, ticket
+    def _settle(self, consumed: int, settled: int, acknowledged: int, passport: Passport | None) -> None:
+        self._consumed, self._settled, self._acknowledged, self._passport = consumed, settled, acknowledged, passport
         self.stir()
 
     # What the adapter calls
@@ -169,7 +179,7 @@ class Guest:
         if outcome.refusal:
             raise Rejected(*outcome.refusal)
         self.credentials.identity, self.needs_login = outcome.identity, False
-        self._loop.call_soon(self._mark)
+        self.adapter.on_own_progress()
 
     def note_admission(self) -> None:
         self._is_admitted = True

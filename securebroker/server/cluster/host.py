@@ -4,17 +4,17 @@ from collections.abc import Callable
 
 from ..adapter import House
 from ..site import Site
-from .events import Claim, Farewell, FromFollower, Hello, Input, LoggedIn, News, Open, Report, Taken, Welcome
+from .events import Claim, Ended, Farewell, FromFollower, Hello, Input, LoggedIn, News, Open, Report, Taken, Welcome
 from .guest import Guest
-from .wire import Wire
+from .trunk import Trunk
 
 
 class Host:
     """It holds what the follower says until `serve`."""
 
     def __init__(self, site: Site, has_lease: Callable[[], bool]) -> None:
-        self.wire: Wire[FromFollower] = Wire(FromFollower, self._on_event, has_lease)
-        self.wire.gather = self._reports
+        self.trunk: Trunk[FromFollower] = Trunk(FromFollower, self._on_event, has_lease)
+        self.trunk.gather = self._reports
         self.seat = 0
         self.is_own = False
         """The lead's link to itself. Those clients would not outlast it."""
@@ -36,29 +36,37 @@ class Host:
         for claim in claims:
             if not self._add(claim.opening, house).carry_on(claim):
                 self._guests.pop(claim.opening.number).abandon()
-                self._refuse(claim)
+                self._refuse(claim.opening.number, claim.offset)
+
+    def replay(self) -> None:
+        """Carries out what those had been left without an answer to."""
+        for guest in list(self._guests.values()):
+            guest.replay()
 
     def serve(self, house: House, safeguards: set[str]) -> None:
         self._house, self._listening = house, self._guests
-        self.wire.send(Welcome(safeguards))
-        for guest in list(self._guests.values()):
-            guest.replay()
+        self.trunk.send(Welcome(safeguards))
         early, self._early = self._early, []
+        given_up = {event.number for event in early if isinstance(event, Ended)}
         for event in early:
-            self._on_event(event)
+            if isinstance(event, Open) and event.number in given_up:  # its client may be at another broker by now
+                self._refuse(event.number, 0)
+            else:
+                self._on_event(event)
 
-    def _refuse(self, claim: Claim) -> None:
-        self.wire.send(Report(claim.opening.number, [], claim.offset, claim.offset, None, None, False, is_over=True))
+    def _refuse(self, number: int, settled: int) -> None:
+        self.trunk.send(Report(number, [], settled, settled, None, None, is_admitted=False, is_over=True))
 
     def _on_event(self, event: FromFollower) -> None:
         if type(event) is Input and (guest := self._listening.get(event.number)):  # nearly all of them
             guest.receive(event)
         elif isinstance(event, News):
             self.account = event.account
-        elif isinstance(event, Hello):
-            self.has_spoken, self._claims = True, [] if self._house else event.claims
-            for claim in event.claims if self._house else ():  # their wills are out, and they may have missed messages
-                self._refuse(claim)
+        elif isinstance(event, Hello) and self._house is None:
+            self.has_spoken, self._claims = True, event.claims
+        elif isinstance(event, Hello):  # too late: their wills are out, and they may have missed messages
+            for claim in event.claims:
+                self._refuse(claim.opening.number, claim.offset)
         elif self._house is None:
             self._early.append(event)
         elif isinstance(event, Open):
@@ -73,14 +81,14 @@ class Host:
                 guest.receive(event)
 
     def _add(self, opening: Open, house: House) -> Guest:
-        guest = Guest(opening, house, self._site, self.seat, self._note_news, self.wire.send)
+        guest = Guest(opening, house, self._site, self.seat, self._note_news, self.trunk.send)
         guest.adapter.remote = None if self.is_own else guest
         self._guests[opening.number] = guest
         return guest
 
     def _note_news(self, guest: Guest) -> None:
         self._stirred[guest] = None
-        self.wire.flush_soon()
+        self.trunk.flush_soon()
 
     def _reports(self) -> list[Report]:
         stirred, self._stirred = self._stirred, {}
@@ -96,13 +104,16 @@ class Host:
 
     def part(self) -> None:
         """For when the lead stops. The other brokers' clients keep their sessions, for the next."""
+        for guest in list(self._listening.values()) if self.is_own else ():
+            guest.adapter.shut_down()
+        self.abandon()
+
+    def abandon(self) -> None:
         self._is_parting, self._listening = True, {}
-        for guest in list(self._guests.values()):
-            if self.is_own:
-                guest.adapter.shut_down()
+        for guest in self._guests.values():
             guest.abandon()
 
     def take_leave(self) -> None:
         """After the last commit."""
-        self.wire.flush()
-        self.wire.send(Farewell())
+        self.trunk.flush()
+        self.trunk.send(Farewell())

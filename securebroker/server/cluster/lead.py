@@ -12,7 +12,7 @@ from ...config.database import Database
 from ...core.session import Session
 from ...logs import log, printable
 from ...loops import first_of
-from ...store.interface import Snapshot, Store
+from ...store.interface import Fenced, Snapshot, Store
 from ...store.postgres import PostgresStore
 from ..channel import LINGER_S
 from ..control import NoArguments, Operation
@@ -53,11 +53,16 @@ class Lead:
 
     async def run(self, stop: asyncio.Event) -> None:
         """Raises Fenced if the database has put another in its place."""
-        store = PostgresStore(self._database, self._lease.view.epoch)
+        store = PostgresStore(self._database, epoch := self._lease.view.epoch)
         try:
-            await first_of(self._accept(), self._work(store, stop))
+            await first_of(self._accept(), self._watch(epoch), self._work(store, stop))
         finally:
             await store.close()
+
+    async def _watch(self, epoch: int) -> None:
+        """A database that has gone back in time can leave this broker its seat, and not the lead."""
+        await self._lease.until(lambda view: (view.epoch, view.lead) != (epoch, self._lease.seat))
+        raise Fenced("the database no longer has it for the lead")
 
     async def _work(self, store: Store, stop: asyncio.Event) -> None:
         await first_of(self._start(store), stop.wait())
@@ -92,13 +97,15 @@ class Lead:
             host.carry_over(engine.house)
         engine.hub.sessions.resume()
         for host in self._hosts.values():
+            host.replay()
+        for host in self._hosts.values():
             host.serve(engine.house, self._safeguards)
         return engine
 
     async def _reload_all(self, own: Operation, arguments: NoArguments, admin: Session) -> dict[str, Any]:
         for host in self._hosts.values():
             if not host.is_own:
-                host.wire.send(Reload())
+                host.trunk.send(Reload())
         return await own.run(arguments, admin)
 
     def _part(self) -> None:
@@ -128,7 +135,8 @@ class Lead:
             if await self._shake_hands(host, connection):
                 await self._serve(host)
         finally:
-            host.wire.close()
+            host.trunk.close()
+            host.abandon()
 
     async def _shake_hands(self, host: Host, connection: socket.socket) -> bool:
         """Whether the other end has the key of a live broker."""
@@ -136,7 +144,7 @@ class Lead:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             await loop.connect_accepted_socket(
-                lambda: host.wire, connection, ssl=self._tls(), ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S
+                lambda: host.trunk, connection, ssl=self._tls(), ssl_handshake_timeout=HANDSHAKE_TIMEOUT_S
             )
         except OSError:
             connection.close()
@@ -144,7 +152,7 @@ class Lead:
             return False
         finally:
             self._handshakes.pop(connection, None)
-        shown = host.wire.peer_certificate
+        shown = host.trunk.peer_certificate
         host.seat = next((seat.id for seat in lease.view.seats.values() if seat.certificate == shown), 0)
         host.is_own = host.seat == lease.seat
         return bool(host.seat)
@@ -158,13 +166,13 @@ class Lead:
     async def _serve(self, host: Host) -> None:
         seat, address = host.seat, printable(self._lease.view.seats[host.seat].address)
         if earlier := self._hosts.get(seat):
-            earlier.wire.close()
+            earlier.trunk.close()
         self._hosts[seat] = host
-        host.wire.send(Invitation(VERSION))
+        host.trunk.send(Invitation(VERSION))
         if self._engine:
             host.serve(self._engine.house, self._safeguards)
         try:
-            await first_of(host.wire.wait_closed(), self._lease.until(lambda view: seat not in view.seats))
+            await first_of(host.trunk.wait_closed(), self._lease.until(lambda view: seat not in view.seats))
         except Exception:  # no link is worth the clients of all the others
             log.exception("the link to the broker at %s has failed", address)
         if self._hosts.get(seat) is host:

@@ -10,7 +10,7 @@ from ...config.database import Database
 from ...config.settings import format_address
 from ...errors import SecureBrokerError
 from ...logs import log, printable
-from ...loops import first_of
+from ...loops import first_failure, first_of
 from ...store.interface import Fenced
 from ...store.postgres import Roll
 from ..site import Site
@@ -20,13 +20,15 @@ from .follower import Follower
 from .lead import Lead
 from .lease import Lease
 
-COMPARE_S = (
-    3.0  # rules that differ from the lead's at two such looks are logged; files do not change everywhere at once
-)
+COMPARE_S = 3.0  # rules that differ from the lead's at two such looks are logged; files change one machine at a time
+
+_LOOPBACKS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Membership:
-    """Also the Cluster of its site's vitals."""
+    """Also the Cluster of its site's vitals, and the Owner of its follower."""
+
+    own_address: str
 
     def __init__(self, site: Site, database: Database) -> None:
         self._site = site
@@ -67,7 +69,11 @@ class Membership:
             await roll.close()
         host, number = self._site.setup.settings.peer or (own_host, 0)
         with _listen(host, number) as port:
-            address = format_address(host, port.getsockname()[1])
+            bound, number, *_ = port.getsockname()
+            address, self.own_address = (
+                format_address(host, number),
+                format_address(_LOOPBACKS.get(bound, bound), number),
+            )
             log.info("store: %s; the other brokers reach this one at %s", self._database, address)
             while not stop.is_set():
                 earlier = self._lease.seat if self._lease else None
@@ -75,14 +81,14 @@ class Membership:
                 await self._hold(lease, port, stop)
 
     async def _hold(self, lease: Lease, port: socket.socket, stop: asyncio.Event) -> None:
-        site, follower = self._site, Follower(self._site, lease, lambda: self.name, self._on_welcome)
-        self._lease, self._follower, follower.on_orphaned = lease, follower, self._on_orphaned
+        site, follower = self._site, Follower(self._site, lease, self)
+        self._lease, self._follower = lease, follower
         site.attend, site.doorway.has_lease = follower.attend, lease.is_held
         try:
             await first_of(lease.keep(), follower.run(), self._compare_rules(lease), self._serve(lease, port, stop))
         except* Fenced as group:
             site.cut_off_clients()
-            log.error("closed every connection, as this broker's lease is over: %s", _first(group))
+            log.error("closed every connection, as this broker's lease is over: %s", first_failure(group))
         finally:
             self._lead = None
             await lease.release()
@@ -110,7 +116,7 @@ class Membership:
                     log.warning(cause, " and ".join(now), printable(lead.name))
             before = now
 
-    def _on_welcome(self, safeguards: set[str]) -> None:
+    def welcomed(self, safeguards: set[str]) -> None:
         """Raises ConfigError."""
         self._site.doorway.accepting = True
         if on_ready := self._on_ready:
@@ -118,13 +124,9 @@ class Membership:
             self._on_ready = None
             on_ready()
 
-    def _on_orphaned(self, problem: str) -> None:
+    def orphaned(self, problem: str) -> None:
         if self._on_ready:
             raise SecureBrokerError(problem)
-
-
-def _first(error: BaseException) -> BaseException:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def _listen(host: str, number: int) -> socket.socket:

@@ -1,6 +1,7 @@
 """Adapters for the clients of other brokers, whose connections the next lead can carry on."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import TypeVar
 
 from msgspec import Struct, field, structs
@@ -12,14 +13,14 @@ from ...mqtt.encode import encode
 from ..adapter import BaseAdapter
 from ..brake import Tally
 from ..json_adapter import JsonAdapter
-from ..json_wire import Parsed
+from ..json_wire import Parsed, parse
 from ..mqtt_adapter import MqttAdapter
 from .events import Claim, Standing
 
 R = TypeVar("R")
 
 
-class Ticket(Struct):
+class Passport(Struct):
     """What the store does not know of a connection."""
 
     client_id: str
@@ -34,7 +35,9 @@ class Ticket(Struct):
 class Portable(BaseAdapter[R]):
     acknowledged = _sent = 0
     """Deliveries at QoS 1, for a protocol whose clients acknowledge them."""
-    _ticket: Ticket | None = None
+    on_own_progress: Callable[[], None]
+    """Hears that requests have been carried out after the input that brought them."""
+    _passport: Passport | None = None
     _keep_alive_s: int
     _unanswered: list[R]
 
@@ -44,30 +47,30 @@ class Portable(BaseAdapter[R]):
         """Input that is not a whole request yet."""
 
     @abstractmethod
-    def _recover(self, ticket: Ticket, claim: Claim) -> list[R] | None:
+    def _recover(self, passport: Passport, claim: Claim) -> list[R] | None:
         """The unanswered requests that are to be carried out. None if it is not safe to go on."""
 
     def receive_valid(self, data: bytes) -> Tally:
         """For input whose publishes are known to pass the constraints."""
         return self.receive(data)
 
-    def ticket(self) -> Ticket | None:
+    def passport(self) -> Passport | None:
         """None if another lead could not start from here. Held publishes are answered out of turn."""
         lines = self._hub.waiting.lines
         if not self._connected or (lines and (self._session.identity, self._session.client_id) in lines):
             return None
-        if not self._is_ticket_current():
-            self._ticket = self._make_ticket()
-        return self._ticket
+        if not self._is_passport_current():
+            self._passport = self._make_passport()
+        return self._passport
 
-    def _is_ticket_current(self) -> bool:
-        ticket, session = self._ticket, self._session
-        return ticket is not None and (
-            not (ticket.groups or session.outbox.shares) or ticket.groups == session.present_in
+    def _is_passport_current(self) -> bool:
+        passport, session = self._passport, self._session
+        return passport is not None and (
+            not (passport.groups or session.outbox.shares) or passport.groups == session.present_in
         )
 
-    def _make_ticket(self) -> Ticket:
-        return Ticket(self._session.client_id, self._keep_alive_s, self._session.present_in)
+    def _make_passport(self) -> Passport:
+        return Passport(self._session.client_id, self._keep_alive_s, self._session.present_in)
 
     def standing(self, acknowledged: int) -> Standing | None:
         """None if the client would miss something under another lead, and so must know that its session is over."""
@@ -75,16 +78,16 @@ class Portable(BaseAdapter[R]):
             return None
         return Standing(self._session.outbox.window.sequence, self._sent - acknowledged)
 
-    def carry_on(self, ticket: Ticket, claim: Claim, holder: str) -> bool:
+    def carry_on(self, passport: Passport, claim: Claim, holder: str) -> bool:
         """Takes the connection's session again, if it can. `replay` is to follow."""
-        if (unanswered := self._recover(ticket, claim)) is None:
+        if (unanswered := self._recover(passport, claim)) is None:
             return False
-        key = self._visitor.credentials.identity, ticket.client_id
-        if session := self._hub.sessions.carry_over(key, holder, self, ticket.groups):
+        key = self._visitor.credentials.identity, passport.client_id
+        if session := self._hub.sessions.carry_over(key, holder, self, passport.groups):
             # Not every delivery at QoS 1 is saved, and a late acknowledgement must not be taken for another's.
             session.outbox.window.sequence = max(session.outbox.window.sequence, claim.standing.sequence)
             self._unanswered, self._sent = unanswered, claim.standing.unacknowledged
-            self._begin(session, ticket.keep_alive_s)
+            self._begin(session, passport.keep_alive_s)
         return session is not None
 
     def replay(self) -> None:
@@ -97,6 +100,12 @@ class Portable(BaseAdapter[R]):
         self._timer.cancel()
         if self._login:
             self._login.cancel()
+        if self._connected:
+            self._hub.waiting.leave(self._session.identity, self._session.client_id, resends=self.resends)
+
+    def set_crowded(self, is_crowded: bool) -> None:
+        super().set_crowded(is_crowded)
+        self.on_own_progress()
 
     def _begin(self, session: Session, keep_alive_s: int) -> None:
         self._keep_alive_s = keep_alive_s
@@ -119,23 +128,23 @@ class PortableMqtt(Portable[mqtt.Packet], MqttAdapter):
         finally:
             self._publishing.are_valid = False
 
-    def _is_ticket_current(self) -> bool:
+    def _is_passport_current(self) -> bool:
         return (
-            self._ticket is not None
-            and self._ticket.aliases == self._publishing.aliases
-            and super()._is_ticket_current()
+            self._passport is not None
+            and self._passport.aliases == self._publishing.aliases
+            and super()._is_passport_current()
         )
 
-    def _make_ticket(self) -> Ticket:
-        return structs.replace(super()._make_ticket(), connect=self._connect, aliases=dict(self._publishing.aliases))
+    def _make_passport(self) -> Passport:
+        return structs.replace(super()._make_passport(), connect=self._connect, aliases=dict(self._publishing.aliases))
 
-    def carry_on(self, ticket: Ticket, claim: Claim, holder: str) -> bool:
-        if is_carried_on := super().carry_on(ticket, claim, holder):
-            self._publishing.aliases = ticket.aliases
+    def carry_on(self, passport: Passport, claim: Claim, holder: str) -> bool:
+        if is_carried_on := super().carry_on(passport, claim, holder):
+            self._publishing.aliases = passport.aliases
         return is_carried_on
 
-    def _recover(self, ticket: Ticket, claim: Claim) -> list[mqtt.Packet] | None:
-        [connect] = self._decoder.feed(ticket.connect)
+    def _recover(self, passport: Passport, claim: Claim) -> list[mqtt.Packet] | None:
+        [connect] = self._decoder.feed(passport.connect)
         assert isinstance(connect, mqtt.Connect)
         self._heed(connect)
         requests = []
@@ -147,7 +156,7 @@ class PortableMqtt(Portable[mqtt.Packet], MqttAdapter):
         requests += self._decoder.feed(claim.fresh)
         # What the client still holds comes again: in a group maybe to another member, and else on top of its window.
         held = claim.standing.unacknowledged - sum(isinstance(packet, mqtt.PubAck) for packet in requests)
-        if held > 0 and (ticket.groups or held + self._hub.quotas.max_in_flight > self.window):
+        if held > 0 and (passport.groups or held + self._hub.quotas.max_in_flight > self.window):
             return None
         return requests
 
@@ -170,9 +179,6 @@ class PortableJson(Portable[Parsed], JsonAdapter):
     def pending_bytes(self) -> int:
         return self._framing.pending_bytes
 
-    def _recover(self, ticket: Ticket, claim: Claim) -> list[Parsed]:
-        self._framing.split(self._framing.wrap({}))  # in place of the CONNECT, which has a lower limit
-        self._connected = True  # or only the first request would be read
-        requests = self._decode(claim.doubtful + claim.fresh)
-        self._connected = False
-        return requests
+    def _recover(self, passport: Passport, claim: Claim) -> list[Parsed]:
+        self._framing.split(self._framing.wrap({"type": "CONNECT"}))  # as the first has a lower limit than the rest
+        return list(map(parse, self._framing.split(claim.doubtful + claim.fresh)))

@@ -38,7 +38,7 @@ class Relay:
         self._settled = self._consumed = self._forwarded = 0
         """Offsets in the input. No lead has seen what lies beyond the last."""
         self._written = self._reported = 0
-        self._ticket = b""
+        self._passport = b""
         self._standing: Standing | None = None
         self._ending: Ended | None = None
         self._login: asyncio.Task[None] | None = None
@@ -83,8 +83,15 @@ class Relay:
         self._ending = ending
         if self._uplink:
             self._uplink.send(ending)
-        elif ending.how is not How.HUNG_UP:  # a client that has left may still have a goodbye for the next lead
+        else:
+            self._end_with_no_lead()
+
+    def _end_with_no_lead(self) -> None:
+        """The next lead has to hear of a goodbye or an expulsion, or it would publish the will."""
+        if self._ending and (self._standing is None or self._ending.how is How.SHUT_DOWN):
             self.close()
+        elif self._ending and self._ending.how is How.EXPELLED:
+            self._link.close()
 
     # What the follower calls
 
@@ -93,7 +100,7 @@ class Relay:
         if self._standing is None:
             return None
         data, seen = bytes(self._unsettled), self._forwarded - self._settled
-        return Claim(self._describe(), self._ticket, self._standing, self._settled, data[:seen], data[seen:])
+        return Claim(self._describe(), self._passport, self._standing, self._settled, data[:seen], data[seen:])
 
     def link_to(self, uplink: Uplink) -> None:
         """After any claim."""
@@ -111,19 +118,24 @@ class Relay:
         self._uplink = None
         if is_certain:
             self._forwarded = self._settled
-        if self._standing is None or (self._ending and self._ending.how is not How.HUNG_UP):
+        if self._standing is None:
             self.close()
+        else:
+            self._end_with_no_lead()
 
     def heed(self, report: Report) -> None:
         del self._unsettled[: report.settled - self._settled]
         self._settled, self._consumed, self._standing = report.settled, report.consumed, report.standing
-        self._ticket = report.ticket or self._ticket
+        self._passport = report.passport or self._passport
         if report.is_admitted:
             self._link.note_admission()
             if self._screen:
                 self._screen.is_admitted = True
         self._write(report.output)
-        self.close() if report.is_over else self._regulate()
+        if report.is_over:
+            self.close()
+        else:
+            self._regulate()
 
     def _write(self, pieces: list[bytes]) -> None:
         for piece in pieces:

@@ -1,4 +1,4 @@
-"""A link between two brokers. The events of one turn of the loop go as one frame, which counts whole or not at all."""
+"""The link between two brokers. The events of a turn of the loop go as one frame, which counts whole or not at all."""
 
 import asyncio
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _LENGTH_BYTES = 8
 _encode = msgspec.msgpack.Encoder().encode
 
 
-class Wire(asyncio.Protocol, Generic[E]):
+class Trunk(asyncio.Protocol, Generic[E]):
     """What it buffers is bounded by the windows of the connections that it carries."""
 
     def __init__(self, kinds: Any, on_event: Callable[[E], None], has_lease: Callable[[], bool]) -> None:
@@ -36,7 +36,9 @@ class Wire(asyncio.Protocol, Generic[E]):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self.close() if self._lost.is_set() else self._beat()
+        if self._lost.is_set():
+            self.close()
+        self._beat()
 
     @property
     def peer_certificate(self) -> bytes | None:
