@@ -189,9 +189,12 @@ def test_follower_does_not_start_without_a_safeguard_that_the_store_remembers(jo
 
 def test_follower_whose_rules_are_not_the_leads_says_so(join, connect, caplog, monkeypatch):
     monkeypatch.setattr(membership, "COMPARE_S", 0.05)
-    _, lax = join(constraints=RULES), join(constraints="small/# { max_length=99 }")
+    _, lax = (
+        join(constraints=RULES),
+        join("TCPListener -p 0 --max-message 1KiB", constraints="small/# { max_length=99 }"),
+    )
     assert connect(lax).publish("small/a", b"too long").code == 0x99
-    wait_until(lambda: "this broker's rules (constraints) are not in force" in caplog.text, "the warning")
+    wait_until(lambda: "this broker's rules (constraints and limits) are not in force" in caplog.text, "the warning")
 
 
 def test_follower_validates_for_the_lead_and_lets_nothing_invalid_by(cleanup, tmp_path, database_url, connect):
@@ -269,3 +272,9 @@ def test_database_that_is_not_there_is_a_quick_error(database_url, cli, tmp_path
     done = cli("TCPListener", "-p", 0, "--data", with_ports(database_url, port := free_port()))
     assert done.returncode == 1
     assert str(port) in done.stderr and PASSWORD not in done.stderr
+
+
+def test_broker_whose_port_is_taken_does_not_join(broker, join, postgres, database_url):
+    with pytest.raises(SecureBrokerError, match="stop the program that has the port"):
+        join(f"TCPListener -p {broker.port}")
+    assert postgres.query(database_url, "SELECT 1 FROM pg_namespace WHERE nspname = 'securebroker'") == []

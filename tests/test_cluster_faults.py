@@ -1,5 +1,6 @@
 """Faults under traffic at QoS 1 and 2, with a sticky group whose members are at three brokers."""
 
+import ssl
 import threading
 import time
 from collections import defaultdict
@@ -10,9 +11,11 @@ import paho.mqtt.client as paho
 import pytest
 from support.cluster import Cluster
 from support.postgres import Postgres
-from support.waiting import wait_until
+from support.raw import Raw
+from support.waiting import PATIENCE_S, wait_until
 
-from securebroker import Client, Timeout
+from securebroker import Broker, Client, Timeout
+from securebroker.mqtt.packets import Publish
 
 RULES = "orders/# {\n key=level:2\n max_deliveries=unlimited\n}"
 KEYS, BURST = 5, 20  # of each publisher
@@ -197,3 +200,23 @@ def test_promotion_of_a_synchronous_standby(cleanup, tmp_path):
     primary.stop("immediate")
     standby.promote()
     traffic.check()
+
+
+def test_login_that_fails_for_a_while_ends_no_broker(cleanup, certs):
+    server = cleanup.enter_context(Postgres())
+    server.query(server.url(), "CREATE ROLE own LOGIN SUPERUSER PASSWORD 'secret'")
+    url = f"postgresql://own:secret@127.0.0.1:{server.port}/postgres"
+    broker = cleanup.enter_context(Broker("SSLListener -p 0 --host 127.0.0.1", constraints="", data=url))
+    tls = ssl.create_default_context(cafile=certs / "ca.pem")
+    tls.load_cert_chain(certs / "client.pem", certs / "client.key")
+    tls.options &= ~ssl.OP_IGNORE_UNEXPECTED_EOF
+    cleanup.callback((bystander := Raw.dial(broker.port, tls=tls).connect()).sock.close)
+    bystander.sock.suppress_ragged_eofs = False
+    client = cleanup.enter_context(Client(broker.url, ca=certs / "ca.pem", cert=certs / "client.pem"))
+    server.query(server.url(), "ALTER ROLE own PASSWORD 'other'")
+    server.query(server.url(), "SELECT pg_terminate_backend(pid, 5000) FROM pg_stat_activity WHERE usename = 'own'")
+    bystander.send(Publish("t", b"not stored", 1, retain=True, packet_id=1))
+    assert bystander.sock.recv(1) == b""  # with no acknowledgement, and with TLS ended properly
+    server.query(server.url(), "ALTER ROLE own PASSWORD 'secret'")
+    client.publish("t", "stored", retain=True)
+    assert client.subscribe("t").get(PATIENCE_S).text == "stored"

@@ -12,12 +12,12 @@ if TYPE_CHECKING:
 
 Row = dict[str, Any]
 
-_RULES = {"constraints": "constraints", "access": "access rules"}
+_RULES = {"constraints": "constraints", "access": "access rules", "limits": "limits"}
 
 
 def show_brokers(brokers: list[Row]) -> None:
     if brokers:
-        header = "BROKER", "ROLE", "VERSION", "UP FOR", "CONNECTIONS", "CONSTRAINTS", "ACCESS", "STATE"
+        header = "BROKER", "ROLE", "VERSION", "UP FOR", "CONNECTIONS", "CONSTRAINTS", "ACCESS", "LIMITS", "STATE"
         say("")
         say_table([header, *map(_cells, brokers)], right=(3, 4))
 
@@ -35,7 +35,7 @@ def warn_of_brokers(brokers: list[Row]) -> None:
         if broker["problem"]:
             warn_of([f"the broker {name} has a problem: {broker['problem']}"])
         if differing := " and ".join(_RULES.get(kind, kind) for kind in broker["differs"]):
-            risk = "they come into force if it takes the lead, so give every broker the same files"
+            risk = "they come into force if it takes the lead, so give every broker the same files and switches"
             warn_of([f"the {differing} of the broker {name} differ from the lead's; {risk}"])
 
 

@@ -32,7 +32,7 @@ def copy_store(
     folder: Annotated[str, typer.Argument(metavar="FOLDER", help="The --data of a stopped broker, or a backup.")],
     url: Annotated[str, typer.Argument(metavar="URL", help="postgresql://USER:PASSWORD@HOST/NAME, or env:VARIABLE.")],
 ) -> None:
-    """Copy a store into a PostgreSQL database that has none: all of it, or nothing. FOLDER stays as it is."""
+    """Copy a store into a PostgreSQL database that has none: all of it, or nothing. FOLDER keeps its data."""
     import asyncio
 
     from ..config.database import Database, may_hold_a_password

@@ -209,7 +209,7 @@ class Channel(asyncio.Protocol):
         self._output.clear()
         self._output_bytes = 0
         if self._doorway.has_lease and not self._doorway.has_lease():
-            self.abort()
+            self.cut_off()
         elif data and not self._closed and not self._transport.is_closing():
             self._doorway.sent_bytes += len(data)
             try:
@@ -241,6 +241,18 @@ class Channel(asyncio.Protocol):
         connection, and the peer might never learn why it ended.
         """
         self.flush()
+        self._say_no_more()
+
+    def cut_off(self) -> None:
+        """Drops what is unsent, but ends TLS properly, as some clients do not reconnect otherwise."""
+        self._output.clear()
+        self._held_input = b""
+        if self.adapter:
+            self._say_no_more()
+        else:
+            self.abort()
+
+    def _say_no_more(self) -> None:
         if self._closed or self._transport.is_closing():
             return
         self._closed = True

@@ -135,6 +135,11 @@ class Entrance:
             self._server.close()
         self.gate.expiries.flush()
 
+    def try_port(self) -> None:
+        """Raises what `open` would, as far as that can be known without opening it."""
+        if not (self.shared or self._binds_its_own):
+            self.bind().close()
+
     def bind_for_workers(self) -> socket.socket:
         return self.bind() if self._binds_its_own else held_for_workers(self.bind())
 

@@ -133,6 +133,12 @@ class Reloader:
         self.table = {"reload": Operation(NoArguments, self._on_request)}
         self._locks = {part: asyncio.Lock() for part in parts}
         self._hang_up = hang_up
+        self._asker: str | None = None
+
+    def ask(self, who: str) -> None:
+        """Has everything reloaded soon."""
+        self._asker = who
+        self._hang_up.set()
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -140,7 +146,8 @@ class Reloader:
                 tasks.create_task(self._watch(part))
             while await self._hang_up.wait():
                 self._hang_up.clear()
-                tasks.create_task(self._reload_all("SIGHUP"))
+                tasks.create_task(self._reload_all(self._asker or "SIGHUP"))
+                self._asker = None
 
     async def _on_request(self, _: NoArguments, admin: Session) -> dict[str, Any]:
         return {"parts": await self._reload_all(quoted(admin.identity))}

@@ -25,7 +25,6 @@ class Site:
 
     def __init__(self, setup: Setup, hang_up: asyncio.Event) -> None:
         self.setup = setup
-        self.hang_up = hang_up
         self.faults = ThrottledLog("requests were refused or connections closed")
         self.doorway = Doorway(setup.max_connections, partial(Greeter, attend=self._attend, faults=self.faults))
         self.vitals = Vitals(self.doorway)
@@ -63,7 +62,8 @@ class Site:
         finally:  # after a failure, whatever is unanswered stays so
             ports.close()
             self._stop_listening()
-            self.cut_off_clients()
+            for channel in list(doorway.channels):
+                channel.abort()
             await doorway.empty.wait()
             self.faults.flush()
             doorway.close()
@@ -82,7 +82,7 @@ class Site:
         """New ones too, until the doorway is `accepting` again."""
         self.doorway.accepting = False
         for channel in list(self.doorway.channels):
-            channel.abort()
+            channel.cut_off()
 
     def _stop_listening(self) -> None:
         self.doorway.accepting = False

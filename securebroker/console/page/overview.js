@@ -53,18 +53,22 @@ function brokers(all) {
     theirs(broker.version),
     digest(broker, "constraints"),
     digest(broker, "access"),
+    digest(broker, "limits"),
     age(broker.uptime_s),
     number(broker.connections),
   ];
   return card(
     "Brokers",
-    table(["Broker", "State", "Version", "Constraints", "Access rules", "Up for#", "Connections#"], all.map(row)),
+    table(
+      ["Broker", "State", "Version", "Constraints", "Access rules", "Limits", "Up for#", "Connections#"],
+      all.map(row),
+    ),
     all.some((broker) => broker.differs.length) &&
       h(
         "p.warning.foot",
         {},
         "The lead's rules are in force for all. A broker whose rules differ would change them by taking the lead, " +
-          "so give every broker the same files.",
+          "so give every broker the same files and switches.",
       ),
   );
 }

@@ -2,11 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 from msgspec import Struct, structs
 
+from ...config.digests import Digest
+from ...config.settings import Settings
 from ..vitals import Status
 
 _ADDED_UP = "received_bytes", "sent_bytes", "connections", "max_connections_seen"
@@ -17,10 +20,11 @@ class Account(Struct):
     status: Status
     constraints: str
     access: str
-    """Digests of its own files."""
+    limits: str
+    """Digests of its own files, and of those switches that count only at the lead."""
 
     def differences_from(self, other: "Account") -> list[str]:
-        return [part for part in ("constraints", "access") if getattr(self, part) != getattr(other, part)]
+        return [part for part in ("constraints", "access", "limits") if getattr(self, part) != getattr(other, part)]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
@@ -32,6 +36,12 @@ class Account(Struct):
             return msgspec.msgpack.decode(report, type=Account)
         except msgspec.DecodeError:
             return None
+
+
+def digest_of_limits(settings: Settings) -> str:
+    digest = Digest()
+    digest.add(f"{settings.topics} {replace(settings.limits, max_connections=None)}".encode())
+    return str(digest)
 
 
 def widened(status: Status, lead: Account, others: Iterable[Account]) -> Status:
@@ -57,5 +67,6 @@ def _row(account: Account, lead: Account) -> dict[str, Any]:
         "problem": status.problem,
         "constraints": account.constraints,
         "access": account.access,
+        "limits": account.limits,
         "differs": account.differences_from(lead),
     }

@@ -154,7 +154,7 @@ class Follower:
                 if lead.id != self._lease.seat:
                     log.info("following the lead at %s", printable(lead.address))
             case Reload():
-                self._site.hang_up.set()
+                self._site.reloader.ask("the lead")
             case Farewell():
                 self._is_certain = True
                 trunk.close()

@@ -15,7 +15,7 @@ from ...store.interface import Fenced
 from ...store.postgres import Roll
 from ..site import Site
 from ..vitals import Status
-from .accounts import Account, widened
+from .accounts import Account, digest_of_limits, widened
 from .follower import Follower
 from .lead import Lead
 from .lease import Lease
@@ -34,6 +34,7 @@ class Membership:
         self._site = site
         self._database = database
         self._machine = socket.gethostname()
+        self._limits = digest_of_limits(site.setup.settings)
         self._lease: Lease | None = None
         self._follower: Follower | None = None
         self._lead: Lead | None = None
@@ -58,10 +59,14 @@ class Membership:
 
     def _account(self) -> Account:
         setup = self._site.setup
-        return Account(self.name, self._site.vitals.at_the_door(), setup.rules.digest, setup.access.digest)
+        return Account(
+            self.name, self._site.vitals.at_the_door(), setup.rules.digest, setup.access.digest, self._limits
+        )
 
     async def run(self, stop: asyncio.Event, on_ready: Callable[[], None]) -> None:
         """Raises SecureBrokerError if it cannot join. Later, only a fault that will not pass ends it."""
+        for listener in self._site.setup.listeners:  # before this broker has any say in the cluster
+            listener.try_port()
         self._on_ready, roll = on_ready, Roll(self._database)
         try:
             own_host = await roll.prepare()

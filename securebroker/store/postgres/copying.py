@@ -31,7 +31,7 @@ async def copy_store(folder: Path, database: Database) -> dict[str, int]:
     link = Link(database, "securebroker copy-store")
     with exporting(folder) as source:
         try:
-            async with link.call(None, schema.CONNECT_LIMIT_S) as connection:
+            async with link.call(None, schema.CONNECT_LIMIT_S, is_first=True) as connection:
                 async with asyncio.timeout(schema.PREPARE_LIMIT_S):
                     await schema.prepare(connection, database)
                     await _begin(connection, database)

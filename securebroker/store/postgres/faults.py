@@ -24,6 +24,10 @@ _PASSING = (
     "55P03",  # a lock was not to be had in time
     "57",  # starting up, shutting down, or an operator stepped in
 )
+_HINTS = {
+    "53300": " (each broker needs one, and the lead two)",
+    "55P03": " (is a synchronous standby away?)",
+}
 _ADVICE = {
     "28P01": "correct the user or the password in the URL",
     "28": "check the user in the URL, and that pg_hba.conf lets it in from this machine",
@@ -63,7 +67,14 @@ def bad_url(database: Database) -> ConfigError:
     """Without the driver's own words, which quote what they could not parse."""
     return ConfigError(
         f"cannot use the database URL {database}; write postgresql://USER:PASSWORD@HOST:PORT/NAME with special "
-        "characters percent-encoded, and check its parameters and any files that they name"
+        "characters percent-encoded, and check its parameters"
+    )
+
+
+def missing_file(database: Database) -> ConfigError:
+    return ConfigError(
+        f"cannot use the database URL {database}: a certificate's file is missing; check sslrootcert, which "
+        "sslmode=verify-ca and verify-full need, and any sslcert, sslkey or sslcrl"
     )
 
 
@@ -71,7 +82,7 @@ def _explain_answer(state: str, message: str, database: Database) -> StoreError:
     if state == _FENCED:
         return Fenced(f"this broker has lost its place in the database {database}: {message}")
     if state.startswith(_PASSING):
-        return _passing(database, message)
+        return _passing(database, message + _HINTS.get(state, ""))
     advice = next((text for start, text in _ADVICE.items() if state.startswith(start)), "see the server's log")
     return _lasting(database, message, advice)
 
@@ -81,7 +92,7 @@ def _describe(error: OSError) -> str:
         return "it did not answer in time"
     if error.errno and not isinstance(error, socket.gaierror | ssl.SSLError):
         return os.strerror(error.errno)
-    return error.strerror or str(error)
+    return error.strerror or ("the connection was lost" if isinstance(error, ConnectionError) else str(error))
 
 
 def _passing(database: Database, cause: str) -> Unreachable:

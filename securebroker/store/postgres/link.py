@@ -12,7 +12,8 @@ from asyncpg.connect_utils import SessionAttribute
 
 from ...config.database import Database
 from ...errors import SecureBrokerError
-from .faults import FAULTS, bad_url, explain, of_all_hosts
+from ..interface import Unreachable
+from .faults import FAULTS, bad_url, explain, missing_file, of_all_hosts
 
 if TYPE_CHECKING:
     Connection: TypeAlias = asyncpg.Connection[asyncpg.Record]
@@ -61,16 +62,19 @@ class Link:
         self._turn = asyncio.Lock()
 
     @asynccontextmanager
-    async def call(self, limit_s: float | None, connect_s: float) -> AsyncIterator[Connection]:
+    async def call(
+        self, limit_s: float | None, connect_s: float, *, is_first: bool = False
+    ) -> AsyncIterator[Connection]:
         """The connection, for one attempt at something. Raises Unreachable, or another of our own errors.
 
         `connect_s` is to be less than `limit_s`, so that a silent host does not hide what the others have said.
+        Only a call that `is_first` takes a refusal for lasting: later, a password may be in the middle of a change.
         Write BEGIN and COMMIT by hand: asyncpg's `transaction` would wait for its rollback on a dead connection.
         """
         try:
             async with asyncio.timeout(limit_s), self._turn:
                 if self._connection is None or self._connection.is_closed():
-                    self._connection = await self._find_primary(connect_s)
+                    self._connection = await self._find_primary(connect_s, is_first=is_first)
                 try:
                     yield self._connection
                 except BaseException:
@@ -85,7 +89,7 @@ class Link:
             self._connection.terminate()
             self._connection = None
 
-    async def _find_primary(self, limit_s: float) -> Connection:
+    async def _find_primary(self, limit_s: float, *, is_first: bool) -> Connection:
         urls = sorted(_one_for_each_host(self._database), key=lambda url: url != self._last_url)
         deadline = asyncio.get_running_loop().time() + limit_s
         attempts = [asyncio.create_task(self._connect(url, n * HEAD_START_S, deadline)) for n, url in enumerate(urls)]
@@ -97,7 +101,7 @@ class Link:
                     return found
                 except SecureBrokerError as fault:
                     faults.append(fault)
-            raise of_all_hosts(faults)
+            raise of_all_hosts(faults) if is_first else Unreachable(str(of_all_hosts(faults)))
         finally:
             for task in attempts:
                 if not task.cancel() and not task.cancelled() and not task.exception():
@@ -126,9 +130,11 @@ class Link:
             raise
         except FileNotFoundError:  # which says neither what is missing, nor whether that is a Unix socket
             if _NAMES_A_FILE.search(url):
-                raise bad_url(self._database) from None
+                raise missing_file(self._database) from None
             raise
-        except (ValueError, LookupError, OverflowError):
+        except (ValueError, LookupError, OverflowError) as error:
+            if "root certificate" in str(error):
+                raise missing_file(self._database) from None
             raise bad_url(self._database) from None
 
 

@@ -44,7 +44,7 @@ class Roll:
 
     async def prepare(self) -> str:
         """Makes or checks the schema. Returns the IP address from which this machine reaches the database."""
-        async with self._link.call(schema.PREPARE_LIMIT_S, schema.CONNECT_LIMIT_S) as connection:
+        async with self._link.call(schema.PREPARE_LIMIT_S, schema.CONNECT_LIMIT_S, is_first=True) as connection:
             await schema.prepare(connection, self._database)
             return own_address(connection)
 
