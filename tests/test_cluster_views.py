@@ -76,7 +76,7 @@ def cluster(database_url, cleanup, client, admin_of):
 def test_commands_show_the_brokers_and_warn_of_rules_that_differ(cluster, cli):
     lead, relay = cluster
     status, clients, queues = (cli(command, "--url", lead.url) for command in ("status", "clients", "queues"))
-    assert re.search(r" lead .* \w{12} +none +\w{{12}} +ok\n", status.stdout)
+    assert re.search(r" lead .* \w{12} +none +\w{12} +ok\n", status.stdout)
     assert re.search(
         rf"\n{re.escape(relay.name)} +follower .* 1  \w{{12}} \(differs\) +none +\w{{12}} +ok\n", status.stdout
     )

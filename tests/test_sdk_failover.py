@@ -224,8 +224,9 @@ def test_repeats_at_qos_2_are_answered_and_not_read(subscribed):
     messages, link = subscribed
     link.send(delivery("a", 2, 7))
     messages.get(PATIENCE_S).ack()
+    assert link.read() == mqtt.PubRec(7)
     link.send(delivery("a", 2, 7, dup=True))
-    assert [link.read(), link.read()] == [mqtt.PubRec(7)] * 2
+    assert link.read() == mqtt.PubRec(7)
     link.send(mqtt.PubRel(7), mqtt.PubRel(7), delivery("b", 2, 7))
     assert [link.read(), link.read()] == [mqtt.PubComp(7)] * 2
     assert messages.get(PATIENCE_S).text == "b"
