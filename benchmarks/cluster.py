@@ -64,7 +64,8 @@ def measure(folder, options):
     with Postgres(parent=ON_DISK) as postgres:
         for name, case in LOADS.items():
             [row] = case.rows
-            columns = list(zip(*(_round(folder, postgres, case, options) for _ in range(options.runs)), strict=True))
+            rounds = [list(_round(folder, postgres, case, options)) for _ in range(options.runs)]
+            columns = list(zip(*rounds, strict=True))
             figures, cpu = (
                 [statistics.median(report[field] for report in column) for column in columns]
                 for field in (row.field, "broker_cpu_us")
