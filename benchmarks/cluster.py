@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 
 import harness
 import peers
-from versus import CASES, Case, Row, verdict
+from versus import CASES, DURABLE, Case, Row, verdict
 
 MIN_SHARE_OF_MOSQUITTO = 0.5
 ON_DISK = "/var/tmp"  # PostgreSQL may have to run as another user, who cannot enter the checkout
@@ -78,7 +78,7 @@ def measure(folder, options):
 
 
 def _workers(folder, postgres, options):
-    """With a check that costs far more than the rest of a message's way."""
+    """With a check that costs far more than the rest, and enough publishers for the kernel to deal them evenly."""
     (folder / "costly.py").write_text(COSTLY_CHECK)
     (constraints := folder / "costly.ini").write_text("load/# { check=costly:check }")
 
@@ -87,7 +87,7 @@ def _workers(folder, postgres, options):
         with harness.securebroker(folder, constraints=constraints, data=data, switches=workers) as broker:
             while (folder / "broker.log").read_text().count("listening on") < count and broker.process.poll() is None:
                 time.sleep(0.05)
-            return broker.load(f"{CASES['qos1'].load} --count 30000 --mqtt {options.mqtt}")["per_s"]
+            return broker.load(f"{DURABLE} --pubs 100 --window 64 --count 100000 --mqtt {options.mqtt}")["per_s"]
 
     one, two = map(statistics.median, zip(*((rate(1), rate(2)) for _ in range(options.runs)), strict=True))
     yield f"\nWith a costly check, `--workers 2` passes {two:,.0f} a second, against {one:,.0f} for one process."
