@@ -121,7 +121,9 @@ def test_traffic_with_no_remote_or_durable_subscriber_leaves_the_database_alone(
     def batches():
         return postgres.query(database_url, "SELECT batch FROM securebroker.lead")
 
-    brokers = join(), join()
+    lead = join()
+    wait_until(lambda: batches() == [(1,)], "the new lead to apply its bounds on dead letters")
+    brokers = lead, join()
     pairs = [(connect(broker), connect(broker), f"t/{broker.port}") for broker in brokers]
     for _, subscriber, topic in pairs:
         subscriber.subscribe(topic, 2, retain_handling=2)
