@@ -72,18 +72,21 @@ class Runner:
         """Raises SecureBrokerError if a task fails."""
         async with self._cleanup:
             self._cleanup.callback(self.bad_events.flush)
+            failure: BaseException | None = None
             try:
                 async with asyncio.timeout(None) as self._deadline:
                     await self._flow()
             except* TimeoutError as errors:
                 if not self._deadline or not self._deadline.expired():
-                    raise errors.exceptions[0] from None
+                    failure = errors.exceptions[0]
             except* Halt:
                 self.was_halted = self._is_stopping = True
             except* SecureBrokerError as errors:
-                raise errors.exceptions[0] from errors.exceptions[0].__cause__
+                failure = errors.exceptions[0]
             finally:
                 self._deadline = None
+            if failure:  # raised inside `except*`, it would come wrapped in a group before Python 3.11.4
+                raise failure
         return self.summary
 
     async def _flow(self) -> None:
