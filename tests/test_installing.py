@@ -49,12 +49,13 @@ def test_scripts_work_from_a_fresh_clone(clone, launch):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_copy_runs_in_an_empty_folder(clone, launch, tmp_path, source):
-    call(sys.executable, "-m", "venv", "venv")
+    call(sys.executable, "-m", "venv", "--without-pip", "venv")
+    pip = sys.executable, "-m", "pip", "--python", "venv"
     target = f"git+{clone.as_uri()}"
     if source == "wheel":
-        call("venv/bin/pip", "wheel", "--no-deps", "--wheel-dir", "dist", clone)
+        call(*pip, "wheel", "--no-deps", "--wheel-dir", "dist", clone)
         [target] = Path("dist").glob("*.whl")
-    call("venv/bin/pip", "install", "--no-compile", target)
+    call(*pip, "install", "--no-compile", target)
     shutil.rmtree(clone)
     assert list(Path("venv").glob("lib/*/site-packages/securebroker/py.typed"))
     folder, command = tmp_path / "empty", [tmp_path / "venv/bin/securebroker"]
